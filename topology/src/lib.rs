@@ -1,0 +1,1 @@
+//! Cores, NUMA nodes, NIC locality, pinning and node-local memory.

@@ -1,0 +1,89 @@
+//! The seam between Weftline's protocol and a wire.
+//!
+//! A transport gives one context ordered, reliable *links*. A link carries two things:
+//!
+//! - *frames*: short records, copied in and delivered whole and in order;
+//! - *work*: transfers of memory that the caller lends until the transport reports it finished.
+//!
+//! A transport knows nothing of tags, counters or completion levels.
+
+pub mod frame;
+mod work;
+
+pub use work::{Action, Remote, Segment, Work};
+
+/// A link's index in its context. The protocol chooses it, and may use it again after
+/// [`Sink::closed`].
+pub type LinkId = u32;
+
+/// What a transport's links can do, beyond carrying frames.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// [`Action::Read`] and [`Action::Write`] reach the peer's memory without its CPU, and
+    /// [`Sink::arrived`] reports frames that its host has taken.
+    Native,
+    /// Memory moves only between an [`Action::Push`] and the peer's [`Action::Pull`].
+    Stream,
+}
+
+/// One context's end of a wire. No method blocks.
+pub trait Transport {
+    /// What the control thread hands over once it has set a link up.
+    type Connection;
+
+    /// What this transport's links can do.
+    const REACH: Reach;
+
+    /// Takes over a connection. A failure is reported through [`Sink::closed`].
+    fn attach(&mut self, link: LinkId, connection: Self::Connection);
+
+    /// Queues a frame of `len` bytes, from 1 to [`frame::MAX_LEN`], for the caller to fill.
+    ///
+    /// `None` means that the link has no room until a later poll, or is closing. `awaited` asks
+    /// for a prompt [`Sink::arrived`].
+    fn frame(&mut self, link: LinkId, len: usize, awaited: bool) -> Option<&mut [u8]>;
+
+    /// Whether [`post`](Self::post) may be called on this link now.
+    fn can_post(&self, link: LinkId) -> bool;
+
+    /// Queues work behind the link's earlier frames and work. [`Sink::finished`] reports it
+    /// exactly once.
+    ///
+    /// # Safety
+    ///
+    /// The segment must stay valid, and registered if it has a key, until the work is reported
+    /// finished or [`shut_down`](Self::shut_down) returns `true`. Memory that the action writes
+    /// must not be borrowed meanwhile.
+    unsafe fn post(&mut self, link: LinkId, work: Work);
+
+    /// Starts whatever is queued on the link, with one system call or doorbell where it can.
+    fn submit(&mut self, link: LinkId);
+
+    /// Does a bounded amount of work, and tells `sink` what happened.
+    fn poll(&mut self, sink: &mut impl Sink);
+
+    /// Ends a link. Frames that have already arrived are still delivered; [`Sink::closed`] follows.
+    fn close(&mut self, link: LinkId);
+
+    /// Ends every link without reporting anything more. Returns `false` if the wire may still
+    /// touch lent memory, which the caller must then leak.
+    fn shut_down(&mut self) -> bool;
+}
+
+/// Receives what a poll finds.
+pub trait Sink {
+    /// The link's next frame. Its bytes come from the peer and are not to be trusted.
+    fn frame(&mut self, link: LinkId, frame: &[u8]);
+
+    /// The peer's host has the link's first `frames` frames (a count that wraps).
+    fn arrived(&mut self, link: LinkId, frames: u32);
+
+    /// The work posted with `token` has let go of its memory. If it failed, the link is closing.
+    fn finished(&mut self, token: u32, succeeded: bool);
+
+    /// The link needs its second connection, for pushes and pulls.
+    fn needs_bulk_lane(&mut self, link: LinkId);
+
+    /// The link has ended, after its last frame and its last piece of work.
+    fn closed(&mut self, link: LinkId, reason: &str);
+}
