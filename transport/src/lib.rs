@@ -10,7 +10,7 @@
 pub mod frame;
 mod work;
 
-pub use work::{Action, Remote, Segment, Work};
+pub use work::{Action, Outcome, Remote, Segment, Work};
 
 /// A link's index in its context. The protocol chooses it, and may use it again after
 /// [`Sink::closed`].
@@ -51,8 +51,8 @@ pub trait Transport {
     ///
     /// # Safety
     ///
-    /// The segment must stay valid, and registered if it has a key, until the work is reported
-    /// finished or [`shut_down`](Self::shut_down) returns `true`. Memory that the action writes
+    /// The segment must stay valid, and registered if it has a key, until the work is reported done
+    /// or failed, or [`shut_down`](Self::shut_down) returns `true`. Memory that the action writes
     /// must not be borrowed meanwhile.
     unsafe fn post(&mut self, link: LinkId, work: Work);
 
@@ -61,6 +61,10 @@ pub trait Transport {
 
     /// Does a bounded amount of work, and tells `sink` what happened.
     fn poll(&mut self, sink: &mut impl Sink);
+
+    /// Whether the peer's host has every frame queued on the link, so that closing would lose
+    /// none. Asking hurries them along.
+    fn settle(&mut self, link: LinkId) -> bool;
 
     /// Ends a link. Frames that have already arrived are still delivered; [`Sink::closed`] follows.
     fn close(&mut self, link: LinkId);
@@ -78,8 +82,8 @@ pub trait Sink {
     /// The peer's host has the link's first `frames` frames (a count that wraps).
     fn arrived(&mut self, link: LinkId, frames: u32);
 
-    /// The work posted with `token` has let go of its memory. If it failed, the link is closing.
-    fn finished(&mut self, token: u32, succeeded: bool);
+    /// The work posted with `token` is over. Unless it was done, the link is closing.
+    fn finished(&mut self, token: u32, outcome: Outcome);
 
     /// The link needs its second connection, for pushes and pulls.
     fn needs_bulk_lane(&mut self, link: LinkId);

@@ -55,3 +55,14 @@ pub struct Work {
     /// The caller's name for it.
     pub token: u32,
 }
+
+/// How work ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// Every byte moved.
+    Done,
+    /// Some bytes may have moved. No more will.
+    Failed,
+    /// It failed, and the wire could not be made to let go: the memory must be leaked.
+    Stuck,
+}

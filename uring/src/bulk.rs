@@ -1,0 +1,93 @@
+//! One direction of a link's second socket, which moves large payloads without a copy of ours.
+//!
+//! The stream has no headers: both ends queue their transfers in the same order.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::RawFd;
+
+use weftline_transport::{Outcome, Segment, Work};
+
+/// The most transfers, and bytes, that one system call moves. The bytes bound a poll's length.
+const MAX_PIECES: usize = 32;
+const MAX_BYTES: usize = 1 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Direction {
+    Out,
+    In,
+}
+
+#[derive(Default)]
+pub(crate) struct Transfers {
+    /// The first `finished` are over but not yet reported. The others shrink as they move.
+    queue: VecDeque<(Segment, u32)>,
+    finished: usize,
+    /// The ring will say when the socket is ready; until then there is no point in trying.
+    pub(crate) watched: bool,
+}
+
+impl Transfers {
+    /// # Safety
+    ///
+    /// As for `Transport::post`, until the token is reported.
+    pub(crate) unsafe fn push(&mut self, work: Work) {
+        self.queue.push_back((work.segment, work.token));
+    }
+
+    pub(crate) fn can_move(&self) -> bool {
+        !self.watched && self.finished < self.queue.len()
+    }
+
+    /// Makes one non-blocking call.
+    pub(crate) fn advance(&mut self, socket: RawFd, direction: Direction) -> io::Result<()> {
+        let mut pieces = [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; MAX_PIECES];
+        let (mut count, mut budget) = (0, MAX_BYTES);
+        for (segment, _) in self.queue.iter().skip(self.finished).take(MAX_PIECES) {
+            let len = segment.len.min(budget);
+            pieces[count] = libc::iovec { iov_base: segment.start.cast(), iov_len: len };
+            (count, budget) = (count + 1, budget - len);
+            if budget == 0 {
+                break;
+            }
+        }
+        // SAFETY: all zeroes is a message header with no name and no control data.
+        let mut message: libc::msghdr = unsafe { std::mem::zeroed() };
+        message.msg_iov = pieces.as_mut_ptr();
+        message.msg_iovlen = count as _;
+        let flags = libc::MSG_DONTWAIT | libc::MSG_NOSIGNAL;
+        // SAFETY: each piece lies in a segment that `push`'s caller keeps valid for this access.
+        let moved = unsafe {
+            match direction {
+                Direction::Out => libc::sendmsg(socket, &message, flags),
+                Direction::In => libc::recvmsg(socket, &mut message, flags),
+            }
+        };
+        let mut moved = match usize::try_from(moved) {
+            Ok(0) => return Err(io::ErrorKind::UnexpectedEof.into()),
+            Ok(moved) => moved,
+            Err(_) => return Err(io::Error::last_os_error()),
+        };
+        while moved > 0 {
+            let segment = &mut self.queue[self.finished].0;
+            let step = segment.len.min(moved);
+            segment.start = segment.start.wrapping_add(step);
+            segment.len -= step;
+            moved -= step;
+            self.finished += usize::from(segment.len == 0);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn take_finished(&mut self) -> impl Iterator<Item = u32> {
+        self.queue.drain(..std::mem::take(&mut self.finished)).map(|(_, token)| token)
+    }
+
+    /// Gives up every transfer.
+    pub(crate) fn take_all(&mut self) -> impl Iterator<Item = (u32, Outcome)> {
+        self.finished = 0;
+        self.queue.drain(..).map(|(segment, token)| {
+            (token, if segment.len == 0 { Outcome::Done } else { Outcome::Failed })
+        })
+    }
+}

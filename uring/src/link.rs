@@ -1,0 +1,217 @@
+//! One TCP link: a socket for frames, and on first need a second for bulk data.
+//!
+//! A link ends by shutting its sockets down. That makes the kernel deliver what it still has and
+//! then end every request of the link, and the link is forgotten after the last of them.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::AsRawFd;
+
+use socket2::Socket;
+use weftline_transport::{LinkId, Outcome, Sink};
+
+use crate::bulk::{Direction, Transfers};
+use crate::inbox::Inbox;
+use crate::outbox::{Chunks, Outbox};
+use crate::ring::{Event, Ring};
+
+const RECEIVE: u64 = 0;
+const WRITABLE: u64 = 1;
+const PUSHABLE: u64 = 2;
+const PULLABLE: u64 = 3;
+
+/// The link that a request's name belongs to.
+pub(crate) fn owner(name: u64) -> LinkId {
+    (name >> 2) as LinkId
+}
+
+pub(crate) struct Link {
+    id: LinkId,
+    socket: Socket,
+    pub(crate) outbox: Outbox,
+    inbox: Inbox,
+    /// The socket is full, and the ring will say when it is not.
+    blocked: bool,
+    receiving: bool,
+    /// The stream has lost its framing, so the rest of it is thrown away.
+    garbled: bool,
+    bulk: Option<Socket>,
+    asked_for_bulk: bool,
+    pub(crate) pushes: Transfers,
+    pub(crate) pulls: Transfers,
+    /// Whether the link is in its transport's list of links with work to do.
+    pub(crate) listed: bool,
+    /// Why the link is ending.
+    pub(crate) ending: Option<String>,
+}
+
+impl Link {
+    pub(crate) fn new(id: LinkId, socket: Socket, ring: &mut Ring) -> Self {
+        let link = Self {
+            id,
+            socket,
+            outbox: Outbox::default(),
+            inbox: Inbox::default(),
+            blocked: false,
+            receiving: true,
+            garbled: false,
+            bulk: None,
+            asked_for_bulk: false,
+            pushes: Transfers::default(),
+            pulls: Transfers::default(),
+            listed: false,
+            ending: None,
+        };
+        ring.receive(link.socket.as_raw_fd(), link.name(RECEIVE));
+        link
+    }
+
+    fn name(&self, request: u64) -> u64 {
+        u64::from(self.id) << 2 | request
+    }
+
+    pub(crate) fn set_bulk(&mut self, socket: Socket) {
+        if self.ending.is_none() && self.bulk.is_none() {
+            self.bulk = Some(socket);
+        }
+    }
+
+    #[cold]
+    pub(crate) fn end(&mut self, reason: impl ToString) {
+        self.ending.get_or_insert_with(|| reason.to_string());
+        for socket in [Some(&self.socket), self.bulk.as_ref()].into_iter().flatten() {
+            // It fails only on a socket that is already down.
+            let _ = socket.shutdown(Shutdown::Both);
+        }
+    }
+
+    #[cold]
+    fn fail(&mut self, error: &io::Error) {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        match error.kind() {
+            UnexpectedEof | BrokenPipe | ConnectionReset => self.end("it closed the connection"),
+            _ => self.end(format_args!("the connection failed: {error}")),
+        }
+    }
+
+    pub(crate) fn send_frames(&mut self, ring: &mut Ring, chunks: &mut Chunks) {
+        if self.outbox.is_empty() || self.blocked || self.ending.is_some() {
+            return;
+        }
+        match self.outbox.send(&self.socket, chunks) {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                self.blocked = true;
+                ring.watch(self.socket.as_raw_fd(), libc::POLLOUT, self.name(WRITABLE));
+            }
+            Err(error) => self.fail(&error),
+        }
+    }
+
+    pub(crate) fn move_bulk(&mut self, direction: Direction, ring: &mut Ring) {
+        let (transfers, events, request) = match direction {
+            Direction::Out => (&mut self.pushes, libc::POLLOUT, PUSHABLE),
+            Direction::In => (&mut self.pulls, libc::POLLIN, PULLABLE),
+        };
+        if !transfers.can_move() || self.ending.is_some() {
+            return;
+        }
+        let Some(socket) = self.bulk.as_ref().map(Socket::as_raw_fd) else { return };
+        match transfers.advance(socket, direction) {
+            Ok(()) => {}
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                transfers.watched = true;
+                ring.watch(socket, events, self.name(request));
+            }
+            Err(error) => self.fail(&error),
+        }
+    }
+
+    /// Handles a completion. Returns whether the link has work to do now.
+    #[inline]
+    pub(crate) fn complete(
+        &mut self,
+        name: u64,
+        event: Event<'_>,
+        ring: &mut Ring,
+        sink: &mut impl Sink,
+    ) -> bool {
+        match (name & 3, event) {
+            (_, Event::Received { bytes, more }) => {
+                if !self.garbled
+                    && let Err(error) = self.inbox.feed(bytes, |frame| sink.frame(self.id, frame))
+                {
+                    self.garbled = true;
+                    self.end(error);
+                }
+                if !more {
+                    ring.receive(self.socket.as_raw_fd(), name);
+                }
+                return false;
+            }
+            (RECEIVE, Event::Ended(result)) => match -result {
+                libc::ENOBUFS | libc::EINTR | libc::EAGAIN | libc::ECANCELED => {
+                    ring.receive(self.socket.as_raw_fd(), name);
+                }
+                errno => {
+                    self.receiving = false;
+                    self.fail(&match errno {
+                        0 => io::ErrorKind::UnexpectedEof.into(),
+                        _ => io::Error::from_raw_os_error(errno),
+                    });
+                }
+            },
+            (WRITABLE, _) => self.blocked = false,
+            (PUSHABLE, _) => self.pushes.watched = false,
+            _ => self.pulls.watched = false,
+        }
+        true
+    }
+
+    /// Moves what can move. Returns whether the next poll should call again.
+    pub(crate) fn work(
+        &mut self,
+        ring: &mut Ring,
+        chunks: &mut Chunks,
+        sink: &mut impl Sink,
+    ) -> bool {
+        self.send_frames(ring, chunks);
+        self.move_bulk(Direction::In, ring);
+        self.move_bulk(Direction::Out, ring);
+        for token in self.pulls.take_finished().chain(self.pushes.take_finished()) {
+            sink.finished(token, Outcome::Done);
+        }
+        let wants_to_move = self.pulls.can_move() || self.pushes.can_move();
+        if wants_to_move && self.bulk.is_none() && !self.asked_for_bulk {
+            self.asked_for_bulk = true;
+            sink.needs_bulk_lane(self.id);
+        }
+        wants_to_move && self.bulk.is_some() && self.ending.is_none()
+    }
+
+    /// Whether the peer's kernel has acknowledged all that was sent. Closing a socket with unread
+    /// input resets it, which would throw the rest away.
+    pub(crate) fn is_settled(&self) -> bool {
+        let acknowledged = |socket: &Socket| {
+            let mut bytes: libc::c_int = 0;
+            // SAFETY: this request writes one int.
+            unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+            bytes == 0
+        };
+        let sent = self.outbox.is_empty() && acknowledged(&self.socket);
+        self.ending.is_some() || (sent && self.bulk.as_ref().is_none_or(acknowledged))
+    }
+
+    /// Whether the link has ended, and the ring has no request of it left.
+    pub(crate) fn is_over(&self) -> bool {
+        !(self.receiving || self.blocked || self.pushes.watched || self.pulls.watched)
+    }
+
+    pub(crate) fn report_end(mut self, sink: &mut impl Sink) {
+        for (token, outcome) in self.pulls.take_all().chain(self.pushes.take_all()) {
+            sink.finished(token, outcome);
+        }
+        sink.closed(self.id, self.ending.as_deref().unwrap_or_default());
+    }
+}

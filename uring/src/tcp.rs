@@ -1,0 +1,155 @@
+//! A context's TCP links, behind the transport trait.
+
+use std::net::TcpStream;
+
+use weftline_transport::{Action, LinkId, Reach, Sink, Transport, Work};
+
+use crate::Error;
+use crate::bulk::Direction;
+use crate::link::{self, Link};
+use crate::outbox::Chunks;
+use crate::ring::Ring;
+
+const RECEIVE_BUFFERS: u16 = 64;
+const COMPLETIONS_A_POLL: usize = 64;
+
+/// One context's TCP links. It works only on the thread that made it.
+pub struct Tcp {
+    ring: Ring,
+    links: Vec<Option<Link>>,
+    /// The links that have something to do, so that idle ones cost a poll nothing.
+    busy: Vec<LinkId>,
+    chunks: Chunks,
+}
+
+impl Tcp {
+    /// Opens the transport on the calling thread, with its receive buffers on `node`.
+    pub fn open(node: Option<usize>) -> Result<Self, Error> {
+        let ring = Ring::new(node, RECEIVE_BUFFERS)?;
+        Ok(Self { ring, links: Vec::new(), busy: Vec::new(), chunks: Chunks::new() })
+    }
+
+    /// Gives a link the second connection that it [asked for](Sink::needs_bulk_lane).
+    pub fn attach_bulk(&mut self, link: LinkId, stream: TcpStream) {
+        if let Some(Some(state)) = self.links.get_mut(link as usize) {
+            state.set_bulk(stream.into());
+            list(&mut self.busy, state, link);
+        }
+    }
+
+    fn work(&mut self, sink: &mut impl Sink) {
+        self.busy.retain(|&id| {
+            let slot = &mut self.links[id as usize];
+            let link = slot.as_mut().expect("a listed link exists");
+            link.listed = link.work(&mut self.ring, &mut self.chunks, sink);
+            let listed = link.listed;
+            if let Some(link) = slot.take_if(|link| link.is_over()) {
+                link.report_end(sink);
+            }
+            listed
+        });
+    }
+
+    /// With no ring there are no completions to wait for, so every link ends at once.
+    #[cold]
+    fn lose_ring(&mut self, error: &std::io::Error, sink: &mut impl Sink) {
+        self.busy.clear();
+        for mut link in self.links.iter_mut().filter_map(Option::take) {
+            link.end(format_args!("io_uring failed: {error}"));
+            link.report_end(sink);
+        }
+    }
+}
+
+fn list(busy: &mut Vec<LinkId>, link: &mut Link, id: LinkId) {
+    if !std::mem::replace(&mut link.listed, true) {
+        busy.push(id);
+    }
+}
+
+impl Transport for Tcp {
+    type Connection = TcpStream;
+
+    const REACH: Reach = Reach::Stream;
+
+    fn attach(&mut self, link: LinkId, stream: TcpStream) {
+        if self.links.len() <= link as usize {
+            self.links.resize_with(link as usize + 1, || None);
+        }
+        self.links[link as usize] = Some(Link::new(link, stream.into(), &mut self.ring));
+    }
+
+    #[inline]
+    fn frame(&mut self, link: LinkId, len: usize, _awaited: bool) -> Option<&mut [u8]> {
+        let link = self.links.get_mut(link as usize)?.as_mut()?;
+        if !link.outbox.has_room(len) {
+            link.send_frames(&mut self.ring, &mut self.chunks);
+        }
+        let open = link.outbox.has_room(len) && link.ending.is_none();
+        open.then(|| link.outbox.frame(len, &mut self.chunks))
+    }
+
+    #[inline]
+    fn can_post(&self, link: LinkId) -> bool {
+        matches!(self.links.get(link as usize), Some(Some(_)))
+    }
+
+    unsafe fn post(&mut self, link: LinkId, work: Work) {
+        let state = self.links[link as usize].as_mut().expect("the link can post");
+        let transfers = match work.action {
+            Action::Push => &mut state.pushes,
+            Action::Pull => &mut state.pulls,
+            Action::Read(_) | Action::Write(_) => unreachable!("TCP has no native RMA"),
+        };
+        // SAFETY: the caller makes the same promise.
+        unsafe { transfers.push(work) };
+        list(&mut self.busy, state, link);
+    }
+
+    #[inline]
+    fn submit(&mut self, link: LinkId) {
+        if let Some(Some(link)) = self.links.get_mut(link as usize) {
+            link.send_frames(&mut self.ring, &mut self.chunks);
+            link.move_bulk(Direction::Out, &mut self.ring);
+        }
+    }
+
+    #[inline]
+    fn poll(&mut self, sink: &mut impl Sink) {
+        if let Err(error) = self.ring.enter() {
+            return self.lose_ring(&error, sink);
+        }
+        for _ in 0..COMPLETIONS_A_POLL {
+            let found = self.ring.next(|ring, name, event| {
+                let id = link::owner(name);
+                if let Some(Some(link)) = self.links.get_mut(id as usize)
+                    && link.complete(name, event, ring, sink)
+                {
+                    list(&mut self.busy, link, id);
+                }
+            });
+            if !found {
+                break;
+            }
+        }
+        if !self.busy.is_empty() {
+            self.work(sink);
+        }
+    }
+
+    fn settle(&mut self, link: LinkId) -> bool {
+        !matches!(self.links.get(link as usize), Some(Some(link)) if !link.is_settled())
+    }
+
+    fn close(&mut self, link: LinkId) {
+        if let Some(Some(link)) = self.links.get_mut(link as usize) {
+            link.end("the link was closed");
+        }
+    }
+
+    fn shut_down(&mut self) -> bool {
+        self.busy.clear();
+        self.links.drain(..).flatten().for_each(|mut link| link.end(""));
+        true
+    }
+}

@@ -1,0 +1,28 @@
+//! Weftline's RDMA transport.
+//!
+//! An endpoint opens one [`Device`]. Each of its contexts opens an [`Rc`] on its own thread, with
+//! one completion queue and one shared receive queue. The control thread chooses a [`Route`] to a
+//! peer, checks it with a [`Probe`], and makes a [`QueuePair`] for each link.
+
+mod device;
+mod error;
+mod events;
+mod inventory;
+mod probe;
+mod queue_pair;
+mod queues;
+mod rc;
+mod region;
+mod route;
+mod sys;
+
+pub use device::{Choice, Device};
+pub use error::Error;
+pub use inventory::{Gid, GidKind, Port};
+pub use probe::Probe;
+pub use queue_pair::{Offer, QueuePair};
+pub use queues::Queues;
+pub use rc::Rc;
+pub use region::{Access, Region};
+pub use route::{Paths, Route};
+pub use sys::Library;

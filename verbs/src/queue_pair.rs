@@ -1,0 +1,181 @@
+//! Making, connecting and destroying an RC queue pair.
+
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::error::{created, status};
+use crate::events::Signals;
+use crate::{Error, Queues, Route, sys};
+
+const SEND_DEPTH: i32 = 256;
+/// The largest inline size cannot be queried, so these are tried in turn.
+const INLINE_SIZES: [u32; 4] = [512, 256, 96, 0];
+/// 4.096 µs × 2^16 is about a quarter of a second.
+const ACK_TIMEOUT: u8 = 16;
+/// Seven means "for ever" to Soft-RoCE.
+const RETRIES: u8 = 6;
+/// For ever: credits make it rare, and liveness ends a wait on a dead peer.
+const NOT_READY_RETRIES: u8 = 7;
+/// 0.64 ms.
+const NOT_READY_DELAY: u8 = 12;
+const PSN_MASK: u32 = 0xff_ffff;
+
+/// What the other end needs to connect to a queue pair.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Offer {
+    number: u32,
+    first_psn: u32,
+    gid: [u8; 16],
+    /// How many reads it can serve at once, and how many it can issue.
+    reads_served: u8,
+    reads_issued: u8,
+}
+
+/// An RC queue pair on a context's [`Queues`].
+pub struct QueuePair {
+    /// Null once destroyed.
+    pub(crate) raw: *mut sys::Qp,
+    pub(crate) depth: usize,
+    pub(crate) inline_len: usize,
+    pub(crate) signals: Arc<Signals>,
+    pub(crate) queues: Arc<Queues>,
+    route: Route,
+    offer: Offer,
+}
+
+// SAFETY: a queue pair may move between threads, and is used through `&mut self`.
+unsafe impl Send for QueuePair {}
+
+impl QueuePair {
+    /// Makes a queue pair that is not yet connected.
+    pub fn new(queues: &Arc<Queues>, route: Route) -> Result<Self, Error> {
+        let device = &queues.device;
+        let limits = &device.handle.limits;
+        let signals = Arc::<Signals>::default();
+        let depth = SEND_DEPTH.min(limits.max_qp_wr) as u32;
+        let create = |max_inline_data| {
+            let mut init = sys::QpInitAttr {
+                qp_context: Arc::as_ptr(&signals).cast_mut().cast(),
+                send_cq: queues.cq,
+                recv_cq: queues.cq,
+                srq: queues.srq,
+                cap: sys::QpCap {
+                    max_send_wr: depth,
+                    max_send_sge: 1,
+                    max_inline_data,
+                    ..Default::default()
+                },
+                qp_type: sys::QPT_RC,
+                sq_sig_all: 0,
+            };
+            // SAFETY: the domain and the queues are live.
+            created(unsafe { (device.library().ibv_create_qp)(queues.pd, &mut init) })
+                .map(|raw| (raw, max_inline_data as usize))
+        };
+        let (raw, inline_len) = INLINE_SIZES[1..]
+            .iter()
+            .fold(create(INLINE_SIZES[0]), |made, &size| made.or_else(|_| create(size)))
+            .map_err(device.handle.failed("make a queue pair"))?;
+        let offer = Offer {
+            // SAFETY: it was just made.
+            number: unsafe { (*raw).qp_num },
+            first_psn: getrandom::u32().unwrap_or_default() & PSN_MASK,
+            gid: route.gid.raw,
+            reads_served: limits.max_qp_rd_atom.clamp(0, 128) as u8,
+            reads_issued: limits.max_qp_init_rd_atom.clamp(0, 128) as u8,
+        };
+        let queues = Arc::clone(queues);
+        let mut pair =
+            Self { raw, depth: depth as usize, inline_len, signals, queues, route, offer };
+        let attr = sys::QpAttr {
+            qp_state: sys::QPS_INIT,
+            port_num: device.port.number,
+            qp_access_flags: sys::ACCESS_REMOTE_READ | sys::ACCESS_REMOTE_WRITE,
+            ..Default::default()
+        };
+        pair.modify(attr, sys::QP_PKEY_INDEX | sys::QP_PORT | sys::QP_ACCESS_FLAGS)?;
+        Ok(pair)
+    }
+
+    /// What to tell the other end.
+    pub fn offer(&self) -> Offer {
+        self.offer
+    }
+
+    pub(crate) fn number(&self) -> u32 {
+        self.offer.number
+    }
+
+    /// Connects to the other end. Send nothing until it has done the same.
+    pub fn connect(&mut self, peer: &Offer) -> Result<(), Error> {
+        let route = self.route;
+        let grh = sys::GlobalRoute {
+            dgid: sys::RawGid { raw: peer.gid },
+            sgid_index: route.gid.index,
+            hop_limit: 64,
+            ..Default::default()
+        };
+        let receive = sys::QpAttr {
+            qp_state: sys::QPS_RTR,
+            path_mtu: route.mtu.ilog2() - 7,
+            dest_qp_num: peer.number & PSN_MASK,
+            rq_psn: peer.first_psn & PSN_MASK,
+            max_dest_rd_atomic: self.offer.reads_served.min(peer.reads_issued),
+            min_rnr_timer: NOT_READY_DELAY,
+            ah_attr: sys::AhAttr {
+                grh: if route.needs_grh { grh } else { Default::default() },
+                is_global: route.needs_grh.into(),
+                dlid: route.remote_lid,
+                port_num: self.queues.device.port.number,
+                ..Default::default()
+            },
+            ..Default::default()
+        };
+        let path = sys::QP_AV | sys::QP_PATH_MTU | sys::QP_DEST_QPN | sys::QP_RQ_PSN;
+        self.modify(receive, path | sys::QP_MAX_DEST_RD_ATOMIC | sys::QP_MIN_RNR_TIMER)?;
+        let send = sys::QpAttr {
+            qp_state: sys::QPS_RTS,
+            sq_psn: self.offer.first_psn,
+            timeout: ACK_TIMEOUT,
+            retry_cnt: RETRIES,
+            rnr_retry: NOT_READY_RETRIES,
+            max_rd_atomic: self.offer.reads_issued.min(peer.reads_served),
+            ..Default::default()
+        };
+        let retries = sys::QP_TIMEOUT | sys::QP_RETRY_CNT | sys::QP_RNR_RETRY;
+        self.modify(send, retries | sys::QP_SQ_PSN | sys::QP_MAX_QP_RD_ATOMIC)
+    }
+
+    /// Stops all traffic. Outstanding requests complete with errors.
+    pub(crate) fn fail(&mut self) -> Result<(), Error> {
+        self.modify(sys::QpAttr { qp_state: sys::QPS_ERR, ..Default::default() }, 0)
+    }
+
+    fn modify(&mut self, mut attr: sys::QpAttr, mask: u32) -> Result<(), Error> {
+        let device = &self.queues.device;
+        let mask = (mask | sys::QP_STATE) as _;
+        // SAFETY: the queue pair is live: only a link that is being dropped destroys it early.
+        status(unsafe { (device.library().ibv_modify_qp)(self.raw, &mut attr, mask) })
+            .map_err(device.handle.failed("connect a queue pair"))
+    }
+
+    /// Returns whether the queue pair is gone, after which the NIC touches no memory for it.
+    pub(crate) fn destroy(&mut self) -> bool {
+        let destroy = self.queues.device.library().ibv_destroy_qp;
+        // SAFETY: the queue pair is live, and is forgotten once destroyed.
+        if !self.raw.is_null() && unsafe { destroy(self.raw) } == 0 {
+            self.raw = std::ptr::null_mut();
+        }
+        self.raw.is_null()
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        if !self.destroy() {
+            // Events and completions can still name these.
+            std::mem::forget((Arc::clone(&self.signals), Arc::clone(&self.queues)));
+        }
+    }
+}

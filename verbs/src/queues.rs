@@ -1,0 +1,121 @@
+//! What a context's queue pairs share: a completion queue, a receive queue and a thread domain.
+
+use std::ffi::c_void;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use crate::error::created;
+use crate::{Device, Error, sys};
+
+/// One context's queues. The control thread holds them too, but only to make queue pairs.
+pub struct Queues {
+    pub(crate) cq: *mut sys::Cq,
+    pub(crate) srq: *mut sys::Srq,
+    /// The parent domain of `thread_domain` where the driver has them, else the device's domain.
+    pub(crate) pd: *mut sys::Pd,
+    thread_domain: *mut c_void,
+    pub(crate) poll_cq: sys::PollCq,
+    pub(crate) post_send: sys::PostSend,
+    pub(crate) post_srq_recv: sys::PostSrqRecv,
+    pub(crate) device: Arc<Device>,
+}
+
+// SAFETY: making and destroying queue pairs is thread-safe. Only the `Rc` or `Probe` that made the
+// queues posts to them or polls them, through `&mut self`.
+unsafe impl Send for Queues {}
+// SAFETY: as above.
+unsafe impl Sync for Queues {}
+
+impl Queues {
+    pub(crate) fn new(
+        device: &Arc<Device>,
+        completions: usize,
+        receives: usize,
+    ) -> Result<Arc<Self>, Error> {
+        let (library, handle) = (device.library(), &device.handle);
+        // SAFETY: the context is open.
+        let ops = unsafe { (*handle.context).ops };
+        let (Some(poll_cq), Some(post_send), Some(post_srq_recv)) =
+            (ops.poll_cq, ops.post_send, ops.post_srq_recv)
+        else {
+            return Err(Error::NoPath(format!("{}'s driver lacks RC verbs; use TCP", handle.name)));
+        };
+        let mut queues = Self {
+            cq: null_mut(),
+            srq: null_mut(),
+            pd: device.pd,
+            thread_domain: null_mut(),
+            poll_cq,
+            post_send,
+            post_srq_recv,
+            device: Arc::clone(device),
+        };
+        queues.enter_thread_domain();
+        // SAFETY: the context is open, and the queue has no channel.
+        let cq = unsafe {
+            (library.ibv_create_cq)(handle.context, completions as _, null_mut(), null_mut(), 0)
+        };
+        queues.cq = created(cq).map_err(handle.failed("make a completion queue"))?;
+        let attr = sys::SrqAttr { max_wr: receives as u32, max_sge: 1, srq_limit: 0 };
+        let mut init = sys::SrqInitAttr { srq_context: null_mut(), attr };
+        // SAFETY: the domain is live.
+        queues.srq = created(unsafe { (library.ibv_create_srq)(queues.pd, &mut init) })
+            .map_err(handle.failed("make a shared receive queue"))?;
+        Ok(Arc::new(queues))
+    }
+
+    fn extensions(&self) -> Option<&sys::Extensions> {
+        let context = self.device.handle.context;
+        // SAFETY: as `verbs_get_ctx_op` does: an extended context says so, and follows a word
+        // that gives the size of the table that ends with it.
+        unsafe {
+            let needed = size_of::<sys::Extensions>() + size_of::<sys::Context>();
+            ((*context).abi_compat == usize::MAX && *context.cast::<usize>().sub(1) >= needed)
+                .then(|| &*context.cast::<sys::Extensions>().sub(1))
+        }
+    }
+
+    /// Lets the driver post without a lock. A driver without thread domains works all the same.
+    fn enter_thread_domain(&mut self) {
+        let Some(&sys::Extensions {
+            alloc_td: Some(alloc_td),
+            alloc_parent_domain: Some(alloc_parent_domain),
+            ..
+        }) = self.extensions()
+        else {
+            return;
+        };
+        let context = self.device.handle.context;
+        // SAFETY: the context is open, and the attributes are one empty mask.
+        self.thread_domain = unsafe { alloc_td(context, &mut 0) };
+        if !self.thread_domain.is_null() {
+            let (pd, td) = (self.device.pd, self.thread_domain);
+            let mut attr = sys::ParentDomainInitAttr { pd, td, ..Default::default() };
+            // SAFETY: both domains are live.
+            self.pd = created(unsafe { alloc_parent_domain(context, &mut attr) }).unwrap_or(pd);
+        }
+    }
+}
+
+impl Drop for Queues {
+    fn drop(&mut self) {
+        let library = self.device.library();
+        let dealloc_td = self.extensions().and_then(|table| table.dealloc_td);
+        // SAFETY: each queue pair holds the queues, so none is left. Each object goes before the
+        // one that it was made from.
+        unsafe {
+            if !self.srq.is_null() {
+                (library.ibv_destroy_srq)(self.srq);
+            }
+            if !self.cq.is_null() {
+                (library.ibv_destroy_cq)(self.cq);
+            }
+            if self.pd != self.device.pd {
+                (library.ibv_dealloc_pd)(self.pd);
+            }
+            if let Some(dealloc_td) = dealloc_td.filter(|_| !self.thread_domain.is_null()) {
+                dealloc_td(self.thread_domain);
+            }
+        }
+    }
+}

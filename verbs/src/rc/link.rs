@@ -1,0 +1,383 @@
+//! One RC link: its send queue, its wire credit, and its end.
+//!
+//! Requests wait in one queue, in order. The first `posted` are the NIC's, and keep their place in
+//! its send queue until a signalled completion at or after them has been polled.
+
+use std::collections::VecDeque;
+use std::mem::MaybeUninit;
+use std::ptr::null_mut;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use weftline_transport::frame::{self, PREFIX_LEN};
+use weftline_transport::{Action, LinkId, Outcome, Remote, Segment, Sink, Work};
+
+use super::slots::{SLOT_LEN, Slot, Slots};
+use crate::error::status;
+use crate::{QueuePair, sys};
+
+/// The packets that each end may send before it has heard from the other.
+pub(super) const FIRST_CREDIT: u32 = 16;
+const DOORBELL: usize = 16;
+const SIGNAL_EVERY: usize = 64;
+/// How long an ending link waits for its flushed requests. Some drivers never report the last one.
+const DRAIN_LIMIT: Duration = Duration::from_millis(250);
+
+/// What a context's links draw on when they send.
+pub(super) struct Supplies {
+    pub(super) slots: Slots,
+    /// How many more requests the completion queue could report. A failing queue pair reports
+    /// even the unsignalled ones, so all of them count.
+    pub(super) completions: usize,
+    /// Below this every doorbell is signalled, so that idle links cannot sit on what is left.
+    pub(super) completions_low: usize,
+    pub(super) max_message_len: usize,
+}
+
+#[derive(Clone, Copy)]
+enum Kind {
+    /// Frames, up to the link's `frames`-th. With none it only returns credit.
+    Packet {
+        frames: u32,
+        awaited: bool,
+    },
+    Read(Remote),
+    Write(Remote),
+    /// An empty write, whose completion shows that all before it have completed or been flushed.
+    Marker,
+}
+
+#[derive(Clone, Copy)]
+struct Request {
+    kind: Kind,
+    start: *mut u8,
+    len: usize,
+    key: u32,
+    slot: Option<Slot>,
+    /// Where a read that lands in a slot belongs.
+    copy_to: *mut u8,
+    token: Option<u32>,
+}
+
+impl Request {
+    fn empty(kind: Kind) -> Self {
+        Self {
+            kind,
+            start: null_mut(),
+            len: 0,
+            key: 0,
+            slot: None,
+            copy_to: null_mut(),
+            token: None,
+        }
+    }
+
+    fn is_awaited(&self) -> bool {
+        self.slot.is_some() || !matches!(self.kind, Kind::Packet { awaited: false, .. })
+    }
+}
+
+pub(super) struct Link {
+    id: LinkId,
+    pub(super) pair: QueuePair,
+    queue: VecDeque<Request>,
+    posted: usize,
+    /// The number of the queue's first request.
+    retired: u32,
+    unsignalled: usize,
+    frames: u32,
+    /// Packets that we may send.
+    pub(super) credit: u32,
+    /// Packets that the peer may send, counting the credit that is `owed` to it.
+    pub(super) allowed: u32,
+    pub(super) owed: u32,
+    pub(super) stalled: bool,
+    pub(super) ending: Option<(String, Instant)>,
+}
+
+impl Link {
+    pub(super) fn new(id: LinkId, pair: QueuePair) -> Self {
+        Self {
+            id,
+            pair,
+            queue: VecDeque::new(),
+            posted: 0,
+            retired: 0,
+            unsignalled: 0,
+            frames: 0,
+            credit: FIRST_CREDIT,
+            allowed: FIRST_CREDIT,
+            owed: 0,
+            stalled: false,
+            ending: None,
+        }
+    }
+
+    #[inline]
+    pub(super) fn unposted(&self) -> usize {
+        self.queue.len() - self.posted
+    }
+
+    /// Adds a frame to the packet that is being filled, or starts one.
+    #[inline]
+    pub(super) fn frame(
+        &mut self,
+        len: usize,
+        awaited: bool,
+        slots: &mut Slots,
+    ) -> Option<&mut [u8]> {
+        assert!(len <= frame::MAX_LEN);
+        let needed = PREFIX_LEN + len;
+        let fits = |last: &Request| {
+            matches!(last.kind, Kind::Packet { .. })
+                && last.len > 0
+                && last.len + needed <= SLOT_LEN
+        };
+        if self.ending.is_some() {
+            return None;
+        }
+        if self.unposted() == 0 || !self.queue.back().is_some_and(fits) {
+            let credit = self.credit.checked_sub(1)?;
+            let slot = slots.free.pop()?;
+            self.credit = credit;
+            let empty = Request::empty(Kind::Packet { frames: 0, awaited: false });
+            let (start, key) = (slots.start(slot), slots.key);
+            self.queue.push_back(Request { start, key, slot: Some(slot), ..empty });
+        }
+        let packet = self.queue.back_mut()?;
+        self.frames = self.frames.wrapping_add(1);
+        let awaited = awaited || matches!(packet.kind, Kind::Packet { awaited: true, .. });
+        packet.kind = Kind::Packet { frames: self.frames, awaited };
+        // SAFETY: the range is inside a slot that this unposted packet owns.
+        let space = unsafe { std::slice::from_raw_parts_mut(packet.start.add(packet.len), needed) };
+        packet.len += needed;
+        Some(frame::begin(space, len))
+    }
+
+    /// Queues a packet that only returns credit. It needs none itself.
+    pub(super) fn return_credit(&mut self) {
+        let kind = Kind::Packet { frames: self.frames, awaited: false };
+        let mut waiting = self.queue.iter().skip(self.posted);
+        if !waiting.any(|request| matches!(request.kind, Kind::Packet { .. })) {
+            self.queue.push_back(Request::empty(kind));
+        }
+    }
+
+    /// Whether every packet has completed. If none is signalled, an empty write follows them.
+    pub(super) fn settle(&mut self) -> bool {
+        if self.ending.is_some() || self.queue.is_empty() {
+            return true;
+        }
+        if self.unsignalled > 0 && self.unposted() == 0 {
+            self.queue.push_back(Request::empty(Kind::Marker));
+        }
+        false
+    }
+
+    /// # Safety
+    ///
+    /// As for `Transport::post`.
+    #[inline]
+    pub(super) unsafe fn push(&mut self, work: Work, slots: &mut Slots) {
+        let Segment { start, len, key } = work.segment;
+        let kind = match work.action {
+            Action::Read(remote) => Kind::Read(remote),
+            Action::Write(remote) => Kind::Write(remote),
+            Action::Push | Action::Pull => unreachable!("RC has no bulk stream"),
+        };
+        let token = Some(work.token);
+        let mut request =
+            Request { start, len, key: key.unwrap_or(0), token, ..Request::empty(kind) };
+        if key.is_none() && !self.is_inline(&request) {
+            assert!(len <= SLOT_LEN, "a long segment must be registered");
+            let slot = slots.free.pop().expect("the link can post");
+            (request.start, request.key, request.slot) = (slots.start(slot), slots.key, Some(slot));
+            match kind {
+                // SAFETY: the caller lends the segment, and it fits in the slot that we own.
+                Kind::Write(_) => unsafe { request.start.copy_from_nonoverlapping(start, len) },
+                _ => request.copy_to = start,
+            }
+        }
+        self.queue.push_back(request);
+    }
+
+    #[inline]
+    fn is_inline(&self, request: &Request) -> bool {
+        let sends = matches!(request.kind, Kind::Packet { .. } | Kind::Write(_));
+        sends && request.len > 0 && request.len <= self.pair.inline_len
+    }
+
+    /// Posts as many waiting requests as there is room for. Returns whether none is left.
+    #[inline]
+    pub(super) fn ring(&mut self, supplies: &mut Supplies) -> bool {
+        while self.unposted() > 0 && self.ending.is_none() {
+            // One place in the send queue is kept for the marker.
+            let room = (self.pair.depth - 1 - self.posted).min(supplies.completions);
+            if room == 0 {
+                return false;
+            }
+            let count = self.unposted().min(room).min(DOORBELL);
+            if let Err(error) = self.post_chain(count, count == room, supplies) {
+                self.end(format!("cannot post to the queue pair: {error}"), supplies);
+            }
+        }
+        true
+    }
+
+    /// Rings one doorbell for the next `count` requests.
+    fn post_chain(
+        &mut self,
+        count: usize,
+        full: bool,
+        supplies: &mut Supplies,
+    ) -> std::io::Result<()> {
+        let mut pieces = MaybeUninit::<[sys::Sge; DOORBELL]>::uninit();
+        let mut chain = MaybeUninit::<[sys::SendWr; DOORBELL]>::uninit();
+        let (pieces, chain) =
+            (pieces.as_mut_ptr().cast::<sys::Sge>(), chain.as_mut_ptr().cast::<sys::SendWr>());
+        self.unsignalled += count;
+        let mut signal = full
+            || self.unsignalled >= SIGNAL_EVERY.min(self.pair.depth / 2)
+            || supplies.completions < supplies.completions_low + count;
+        for step in 0..count {
+            let index = self.posted + step;
+            self.split(index, supplies.max_message_len);
+            let (piece, mut wr) = self.describe(index, &mut supplies.slots);
+            signal |= self.queue[index].is_awaited();
+            wr.sg_list = pieces.wrapping_add(step);
+            if step + 1 < count {
+                wr.next = chain.wrapping_add(step + 1);
+            } else if signal {
+                wr.send_flags |= sys::SEND_SIGNALED;
+                self.unsignalled = 0;
+            }
+            // SAFETY: `step` is below `DOORBELL`.
+            unsafe {
+                pieces.add(step).write(piece);
+                chain.add(step).write(wr);
+            }
+        }
+        let mut refused = null_mut();
+        // SAFETY: the chain is well formed. Its memory is a slot of ours, or lent until retired.
+        let result =
+            status(unsafe { (self.pair.queues.post_send)(self.pair.raw, chain, &mut refused) });
+        let taken =
+            if result.is_ok() { count } else { super::posted_before(refused, chain).min(count) };
+        self.posted += taken;
+        supplies.completions -= taken;
+        result
+    }
+
+    /// Cuts the front off a transfer that is longer than the port allows.
+    #[inline]
+    fn split(&mut self, index: usize, max_len: usize) {
+        let whole = self.queue[index];
+        let rest = &mut self.queue[index];
+        if whole.len > max_len
+            && let Kind::Read(remote) | Kind::Write(remote) = &mut rest.kind
+        {
+            *remote = remote.offset(max_len as u64);
+            rest.start = rest.start.wrapping_add(max_len);
+            rest.len -= max_len;
+            self.queue.insert(index, Request { len: max_len, token: None, ..whole });
+        }
+    }
+
+    #[inline]
+    fn describe(&mut self, index: usize, slots: &mut Slots) -> (sys::Sge, sys::SendWr) {
+        let request = self.queue[index];
+        let mut wr = sys::SendWr {
+            wr_id: u64::from(self.id) << 32 | u64::from(self.retired.wrapping_add(index as u32)),
+            num_sge: (request.len > 0).into(),
+            ..Default::default()
+        };
+        let mut aim = |opcode, remote: Remote| {
+            (wr.opcode, wr.wr.remote_addr, wr.wr.rkey) = (opcode, remote.address, remote.key);
+        };
+        match request.kind {
+            Kind::Read(remote) => aim(sys::WR_RDMA_READ, remote),
+            Kind::Write(remote) => aim(sys::WR_RDMA_WRITE, remote),
+            Kind::Marker => aim(sys::WR_RDMA_WRITE, Remote::default()),
+            Kind::Packet { .. } => {
+                wr.opcode = sys::WR_SEND_WITH_IMM;
+                wr.imm_data = std::mem::take(&mut self.owed).to_be();
+            }
+        }
+        if self.is_inline(&request) {
+            wr.send_flags = sys::SEND_INLINE;
+            // Posting copies the bytes, and nothing takes a slot before then.
+            slots.free.extend(self.queue[index].slot.take());
+        }
+        (sys::Sge { addr: request.start as u64, length: request.len as u32, lkey: request.key }, wr)
+    }
+
+    /// Retires the request `number` and all before it.
+    #[inline]
+    pub(super) fn retire(
+        &mut self,
+        number: u32,
+        outcome: Outcome,
+        supplies: &mut Supplies,
+        sink: &mut impl Sink,
+    ) {
+        let count = number.wrapping_sub(self.retired) as usize + 1;
+        if count > self.posted {
+            return;
+        }
+        self.posted -= count;
+        self.retired = number.wrapping_add(1);
+        supplies.completions += count;
+        let mut arrived = None;
+        for request in self.queue.drain(..count) {
+            if outcome == Outcome::Done {
+                if let Kind::Packet { frames, .. } = request.kind {
+                    arrived = Some(frames);
+                } else if !request.copy_to.is_null() {
+                    // SAFETY: the read has filled the slot, and the segment is still lent.
+                    unsafe { request.copy_to.copy_from_nonoverlapping(request.start, request.len) };
+                }
+            }
+            supplies.slots.free.extend(request.slot);
+            if let Some(token) = request.token {
+                sink.finished(token, outcome);
+            }
+        }
+        if let Some(frames) = arrived {
+            sink.arrived(self.id, frames);
+        }
+    }
+
+    /// Moves the queue pair to the error state, which flushes it.
+    #[cold]
+    pub(super) fn end(&mut self, reason: String, supplies: &mut Supplies) {
+        if self.ending.is_some() {
+            return;
+        }
+        self.ending = Some((reason, Instant::now()));
+        // If either step fails, or there is no room, the drain runs to its limit instead.
+        if self.pair.fail().is_ok() && self.posted > 0 && supplies.completions > 0 {
+            self.queue.insert(self.posted, Request::empty(Kind::Marker));
+            let _ = self.post_chain(1, true, supplies);
+        }
+    }
+
+    /// Whether an ending link will get no completion after those now in the queue.
+    pub(super) fn is_drained(&self) -> bool {
+        let flushed = self.posted == 0 && self.pair.signals.last_receive.load(Ordering::Acquire);
+        self.ending.as_ref().is_some_and(|(_, since)| flushed || since.elapsed() > DRAIN_LIMIT)
+    }
+
+    /// Destroys the queue pair, and reports what was left in it.
+    pub(super) fn report_end(mut self, supplies: &mut Supplies, sink: &mut impl Sink) {
+        let gone = self.pair.destroy();
+        supplies.completions += if gone { self.posted } else { 0 };
+        for (index, request) in self.queue.drain(..).enumerate() {
+            let stuck = !gone && index < self.posted;
+            supplies.slots.free.extend(request.slot.filter(|_| !stuck));
+            if let Some(token) = request.token {
+                sink.finished(token, if stuck { Outcome::Stuck } else { Outcome::Failed });
+            }
+        }
+        sink.closed(self.id, self.ending.as_ref().map_or("", |(reason, _)| reason));
+    }
+}

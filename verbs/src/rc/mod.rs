@@ -1,0 +1,331 @@
+//! A context's RC links, behind the transport trait.
+//!
+//! Frames travel in packets, each one SEND into the peer's shared receive queue. A packet costs one
+//! wire credit, and its immediate data returns the credit that this side owes. Credit is given only
+//! for buffers that are in the receive queue, so "receiver not ready" is only a backstop.
+
+mod link;
+mod slots;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use rustc_hash::FxHashMap;
+use weftline_transport::{LinkId, Outcome, Reach, Sink, Transport, Work, frame};
+
+use crate::{Device, Error, QueuePair, Queues, sys};
+use link::{FIRST_CREDIT, Link, Supplies};
+use slots::{RECEIVE, SLOT_LEN, Slot, Slots};
+
+const COMPLETIONS: usize = 4096;
+const COMPLETIONS_A_POLL: usize = 32;
+const RECEIVES: usize = 256;
+const FEWEST_RECEIVES: usize = 2 * FIRST_CREDIT as usize;
+const REFILL_BATCH: usize = 16;
+const MOST_CREDIT: usize = 128;
+const LEAST_CREDIT: usize = 4;
+/// Packets that only return credit cost none. At most this many are unread on a link.
+const CREDIT_PACKETS: usize = 3;
+
+/// One context's RC links.
+pub struct Rc {
+    links: Vec<Option<Link>>,
+    by_number: FxHashMap<u32, LinkId>,
+    /// Links that have received since the last refill.
+    heard: Vec<LinkId>,
+    /// Links with requests that found no room.
+    stalled: Vec<LinkId>,
+    ending: Vec<LinkId>,
+    /// Completions from `unread` on have been polled but not handled.
+    batch: [sys::Wc; COMPLETIONS_A_POLL],
+    unread: std::ops::Range<usize>,
+    receives: usize,
+    alarms_seen: u32,
+    queues: Arc<Queues>,
+    supplies: Supplies,
+}
+
+/// How many requests of a chain were posted, given the first that was refused.
+fn posted_before<T>(refused: *mut T, chain: *mut T) -> usize {
+    (refused as usize).saturating_sub(chain as usize) / size_of::<T>()
+}
+
+impl Rc {
+    /// Opens the transport with its buffers on `node`. Where locked memory is limited, the
+    /// endpoint's `contexts` together take at most a third of it.
+    pub fn open(device: &Arc<Device>, node: Option<usize>, contexts: usize) -> Result<Self, Error> {
+        let limits = &device.handle.limits;
+        let affordable = weftline_topology::locked_memory_limit()
+            .map_or(RECEIVES, |limit| limit as usize / 3 / contexts.max(1) / (SLOT_LEN * 3 / 2));
+        let completions = COMPLETIONS.min(limits.max_cqe as usize);
+        let receives = (affordable.clamp(FEWEST_RECEIVES, RECEIVES))
+            .min(limits.max_srq_wr as usize)
+            .min(completions / 2);
+        let mut slots = Slots::new(device, node, receives, receives / 2)?;
+        let queues = Queues::new(device, completions, receives)?;
+        slots.refill(&queues).map_err(device.handle.failed("post receives"))?;
+        Ok(Self {
+            links: Vec::new(),
+            by_number: FxHashMap::default(),
+            heard: Vec::with_capacity(receives),
+            stalled: Vec::new(),
+            ending: Vec::new(),
+            batch: [sys::Wc::default(); COMPLETIONS_A_POLL],
+            unread: 0..0,
+            receives,
+            alarms_seen: 0,
+            queues,
+            supplies: Supplies {
+                slots,
+                completions: completions - receives,
+                completions_low: (completions - receives) / 2,
+                max_message_len: (device.port.max_message_len as usize).clamp(SLOT_LEN, 1 << 30),
+            },
+        })
+    }
+
+    /// The queues on which this context's queue pairs must be made.
+    pub fn queues(&self) -> &Arc<Queues> {
+        &self.queues
+    }
+
+    #[cold]
+    fn end(&mut self, id: LinkId, reason: impl ToString) {
+        if let Some(Some(link)) = self.links.get_mut(id as usize) {
+            link.end(reason.to_string(), &mut self.supplies);
+            if !self.ending.contains(&id) {
+                self.ending.push(id);
+            }
+        }
+    }
+
+    #[cold]
+    fn end_all(&mut self, reason: &str, failed: impl Fn(&Link) -> bool) {
+        for id in 0..self.links.len() {
+            if self.links[id].as_ref().is_some_and(&failed) {
+                self.end(id as LinkId, reason);
+            }
+        }
+    }
+
+    /// Handles a batch of completions. Returns whether it left the queue empty.
+    #[inline]
+    fn complete(&mut self, sink: &mut impl Sink) -> bool {
+        // A packet can come before its link is attached, but not before the link is in the
+        // context's mailbox. So an unknown queue pair's packet waits for one more poll.
+        let second_try = !self.unread.is_empty();
+        if !second_try {
+            let (queues, room) = (&self.queues, COMPLETIONS_A_POLL as _);
+            // SAFETY: the queue is live, and the batch has this much room.
+            let count = unsafe { (queues.poll_cq)(queues.cq, room, self.batch.as_mut_ptr()) };
+            if count < 0 {
+                self.end_all("the completion queue failed", |_| true);
+            }
+            self.unread = 0..count.max(0) as usize;
+        }
+        while !self.unread.is_empty() {
+            let completion = self.batch[self.unread.start];
+            if completion.wr_id & RECEIVE == 0 {
+                self.sent(&completion, sink);
+            } else {
+                match self.by_number.get(&completion.qp_num) {
+                    Some(&id) => self.received(id, &completion, sink),
+                    None if !second_try => return false,
+                    None => {}
+                }
+                self.supplies.slots.spent.push(completion.wr_id as Slot);
+            }
+            self.unread.start += 1;
+        }
+        !second_try && self.unread.end < COMPLETIONS_A_POLL
+    }
+
+    #[inline]
+    fn sent(&mut self, completion: &sys::Wc, sink: &mut impl Sink) {
+        let (id, number) = ((completion.wr_id >> 32) as LinkId, completion.wr_id as u32);
+        let Some(Some(link)) = self.links.get_mut(id as usize) else { return };
+        if link.pair.number() != completion.qp_num {
+            return;
+        }
+        if completion.status == sys::WC_SUCCESS {
+            link.retire(number, Outcome::Done, &mut self.supplies, sink);
+        } else {
+            link.retire(number, Outcome::Failed, &mut self.supplies, sink);
+            self.end(id, self.queues.device.library().describe(completion));
+        }
+    }
+
+    #[inline]
+    fn received(&mut self, id: LinkId, completion: &sys::Wc, sink: &mut impl Sink) {
+        let Some(link) = &mut self.links[id as usize] else { return };
+        if completion.status != sys::WC_SUCCESS {
+            return self.end(id, self.queues.device.library().describe(completion));
+        }
+        if completion.opcode != sys::WC_RECV || completion.wc_flags & sys::WC_WITH_IMM == 0 {
+            return self.end(id, "it sent a packet that is not Weftline's");
+        }
+        link.credit = link.credit.saturating_add(u32::from_be(completion.imm_data));
+        let len = (completion.byte_len as usize).min(SLOT_LEN);
+        if len == 0 {
+            return;
+        }
+        link.allowed = link.allowed.saturating_sub(1);
+        if self.heard.last() != Some(&id) {
+            self.heard.push(id);
+        }
+        let start = self.supplies.slots.start(completion.wr_id as Slot);
+        // SAFETY: the NIC has filled this much of the slot, and gets it back only at a refill.
+        let packet = unsafe { std::slice::from_raw_parts(start, len) };
+        match frame::split(packet, |frame| sink.frame(id, frame)) {
+            Ok([]) => {}
+            Ok(_) => self.end(id, "it sent a packet that ends inside a frame"),
+            Err(error) => self.end(id, error),
+        }
+    }
+
+    /// Refills the receive queue, and brings each link that drew on it back to its share.
+    fn refill(&mut self) {
+        if let Err(error) = self.supplies.slots.refill(&self.queues) {
+            return self.end_all(&format!("cannot post receives: {error}"), |_| true);
+        }
+        let share = (self.receives / self.by_number.len().max(1)).saturating_sub(CREDIT_PACKETS);
+        let share = share.clamp(LEAST_CREDIT, MOST_CREDIT) as u32;
+        while let Some(id) = self.heard.pop() {
+            let Some(link) = &mut self.links[id as usize] else { continue };
+            link.owed += share.saturating_sub(link.allowed);
+            link.allowed = link.allowed.max(share);
+            if link.owed >= share / 2 && link.ending.is_none() {
+                link.return_credit();
+                self.submit(id);
+            }
+        }
+    }
+
+    #[cold]
+    fn check_alarms(&mut self, alarms: u32) {
+        self.alarms_seen = alarms;
+        match self.queues.device.broken.get() {
+            Some(reason) => self.end_all(reason, |_| true),
+            None => self.end_all("the queue pair failed", |link| {
+                link.pair.signals.failed.load(Ordering::Acquire)
+            }),
+        }
+    }
+
+    /// Destroys the ending links that were drained before the completion queue was last empty.
+    #[cold]
+    fn poll_while_ending(&mut self, sink: &mut impl Sink) {
+        let is_drained =
+            |id: &LinkId| self.links[*id as usize].as_ref().is_some_and(Link::is_drained);
+        let drained = self.ending.iter().position(is_drained);
+        // A busy queue may never be empty, but it cannot hold more than its size.
+        let batches = if drained.is_some() { COMPLETIONS / COMPLETIONS_A_POLL + 1 } else { 1 };
+        let _ = (0..batches).any(|_| self.complete(sink) || !self.unread.is_empty());
+        if let Some(index) = drained.filter(|_| self.unread.is_empty()) {
+            let id = self.ending.swap_remove(index);
+            let link = self.links[id as usize].take().expect("an ending link exists");
+            self.by_number.remove(&link.pair.number());
+            link.report_end(&mut self.supplies, sink);
+        }
+    }
+}
+
+impl Transport for Rc {
+    type Connection = QueuePair;
+
+    const REACH: Reach = Reach::Native;
+
+    fn attach(&mut self, link: LinkId, pair: QueuePair) {
+        assert!(Arc::ptr_eq(&pair.queues, &self.queues), "the queue pair is another context's");
+        if self.links.len() <= link as usize {
+            self.links.resize_with(link as usize + 1, || None);
+        }
+        assert!(self.links[link as usize].is_none(), "the link is in use");
+        let failed = pair.signals.failed.load(Ordering::Acquire);
+        self.by_number.insert(pair.number(), link);
+        self.links[link as usize] = Some(Link::new(link, pair));
+        if failed {
+            self.end(link, "the queue pair failed");
+        }
+    }
+
+    #[inline]
+    fn frame(&mut self, link: LinkId, len: usize, awaited: bool) -> Option<&mut [u8]> {
+        self.links.get_mut(link as usize)?.as_mut()?.frame(len, awaited, &mut self.supplies.slots)
+    }
+
+    #[inline]
+    fn can_post(&self, link: LinkId) -> bool {
+        matches!(self.links.get(link as usize), Some(Some(_)))
+            && !self.supplies.slots.free.is_empty()
+    }
+
+    #[inline]
+    unsafe fn post(&mut self, link: LinkId, work: Work) {
+        let link = self.links[link as usize].as_mut().expect("the link can post");
+        // SAFETY: the caller makes the same promise.
+        unsafe { link.push(work, &mut self.supplies.slots) };
+    }
+
+    #[inline]
+    fn submit(&mut self, id: LinkId) {
+        let Some(Some(link)) = self.links.get_mut(id as usize) else { return };
+        if !link.ring(&mut self.supplies) && !std::mem::replace(&mut link.stalled, true) {
+            self.stalled.push(id);
+        }
+        if link.ending.is_some() {
+            self.end(id, "");
+        }
+    }
+
+    #[inline]
+    fn poll(&mut self, sink: &mut impl Sink) {
+        let alarms = self.queues.device.alarms.load(Ordering::Acquire);
+        if alarms != self.alarms_seen {
+            self.check_alarms(alarms);
+        }
+        let spent_before = self.supplies.slots.spent.len();
+        if self.ending.is_empty() {
+            self.complete(sink);
+        } else {
+            self.poll_while_ending(sink);
+        }
+        // A short refill waits for a poll that receives nothing, so that it delays no reply.
+        let spent = self.supplies.slots.spent.len();
+        if spent >= REFILL_BATCH || (spent > 0 && spent == spent_before) {
+            self.refill();
+        }
+        for _ in 0..self.stalled.len() {
+            let id = self.stalled.remove(0);
+            if let Some(link) = &mut self.links[id as usize] {
+                link.stalled = false;
+                self.submit(id);
+            }
+        }
+    }
+
+    fn settle(&mut self, id: LinkId) -> bool {
+        let Some(Some(link)) = self.links.get_mut(id as usize) else { return true };
+        let settled = link.settle();
+        self.submit(id);
+        settled
+    }
+
+    fn close(&mut self, link: LinkId) {
+        self.end(link, "the link was closed");
+    }
+
+    fn shut_down(&mut self) -> bool {
+        self.by_number.clear();
+        self.heard.clear();
+        self.stalled.clear();
+        self.ending.clear();
+        // No completion is wanted any more, so the queue pairs need no drain.
+        let stuck = self
+            .links
+            .drain(..)
+            .flatten()
+            .filter_map(|mut link| (!link.pair.destroy()).then_some(()));
+        stuck.count() == 0
+    }
+}
