@@ -34,8 +34,7 @@ pub(crate) fn memory_ceiling() -> u64 {
     let mut info = MaybeUninit::<libc::sysinfo>::zeroed();
     // SAFETY: the pointer is to room for a `sysinfo`, which is all integers and so valid as zeros.
     let (result, info) = unsafe { (libc::sysinfo(info.as_mut_ptr()), info.assume_init()) };
-    let machine =
-        (result == 0).then(|| (info.totalram as u64).saturating_mul(info.mem_unit.into()));
+    let machine = (result == 0).then(|| info.totalram.saturating_mul(info.mem_unit.into()));
     let cgroup = cgroup::memory_limit(SYSFS.as_ref(), &cgroup::own_membership());
     machine.into_iter().chain(cgroup).min().unwrap_or(u64::MAX)
 }
