@@ -1,0 +1,212 @@
+//! An endpoint's settings.
+
+use std::fmt;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::time::Duration;
+
+use crate::{Endpoint, Error, Level, MAX_CONTEXTS, Result, Transport};
+
+/// The deepest tx queue, which also bounds the replies that a peer can make us owe.
+pub(crate) const MAX_TX_DEPTH: usize = 1 << 16;
+const MAX_RX_DEPTH: usize = 1 << 24;
+
+/// Something that a program needs of an endpoint. One that cannot be met fails at open, by name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Capability {
+    /// Sending messages, tagged or not. It needs a tx context.
+    Send,
+    /// Receiving messages. It needs an rx context.
+    Receive,
+    /// Reading and writing remote windows. It needs a tx context.
+    Rma,
+    /// Offering windows to peers. It needs an rx context.
+    RmaTarget,
+    /// Reads and writes that finish while their target does not poll. Every link must then be on
+    /// verbs.
+    NativeRma,
+}
+
+/// The settings for a new [`Endpoint`].
+#[derive(Clone)]
+#[must_use]
+pub struct Builder {
+    pub(crate) tx_contexts: usize,
+    pub(crate) rx_contexts: usize,
+    pub(crate) listen: SocketAddr,
+    pub(crate) job_key: Option<Vec<u8>>,
+    pub(crate) admit_anyone: bool,
+    pub(crate) transports: Vec<Transport>,
+    pub(crate) capabilities: Vec<Capability>,
+    pub(crate) verbs: weftline_verbs::Choice,
+    pub(crate) cores: Option<Vec<usize>>,
+    pub(crate) level: Level,
+    pub(crate) tx_depth: usize,
+    pub(crate) rx_depth: usize,
+    pub(crate) holding_budget: usize,
+    pub(crate) timeout: Duration,
+}
+
+impl Default for Builder {
+    fn default() -> Self {
+        Self {
+            tx_contexts: 1,
+            rx_contexts: 1,
+            listen: (Ipv6Addr::UNSPECIFIED, 0).into(),
+            job_key: None,
+            admit_anyone: false,
+            transports: vec![Transport::Verbs, Transport::Tcp],
+            capabilities: Vec::new(),
+            verbs: weftline_verbs::Choice::default(),
+            cores: None,
+            level: Level::default(),
+            tx_depth: 1024,
+            rx_depth: 1 << 17,
+            holding_budget: 64 << 20,
+            timeout: Duration::from_secs(10),
+        }
+    }
+}
+
+impl Builder {
+    /// This many contexts, each with a tx half and an rx half. The default is one.
+    pub fn contexts(self, count: usize) -> Self {
+        self.tx_contexts(count).rx_contexts(count)
+    }
+
+    /// Gives contexts `0..count` a tx half, which sends, reads and writes.
+    pub fn tx_contexts(self, count: usize) -> Self {
+        Self { tx_contexts: count, ..self }
+    }
+
+    /// Gives contexts `0..count` an rx half, which receives and serves windows.
+    pub fn rx_contexts(self, count: usize) -> Self {
+        Self { rx_contexts: count, ..self }
+    }
+
+    /// Where to listen for peers. The default is every address, on a port that the kernel picks.
+    /// An RDMA port that has this address is preferred.
+    pub fn listen(self, address: impl Into<SocketAddr>) -> Self {
+        Self { listen: address.into(), ..self }
+    }
+
+    /// Admits peers that hold the same key, and proves it to those that we reach by `host:port`.
+    /// Make it long and random: a recorded handshake lets guesses be checked.
+    pub fn job_key(self, key: impl AsRef<[u8]>) -> Self {
+        Self { job_key: Some(key.as_ref().to_vec()), ..self }
+    }
+
+    /// Admits whoever can reach the listening port.
+    pub fn admit_anyone(self) -> Self {
+        Self { admit_anyone: true, ..self }
+    }
+
+    /// The transports that links may use. The best that works is chosen for each peer, whatever
+    /// their order here. The default is all of them.
+    pub fn transports(self, allowed: impl IntoIterator<Item = Transport>) -> Self {
+        Self { transports: allowed.into_iter().collect(), ..self }
+    }
+
+    /// Makes `open` fail unless the endpoint has this capability.
+    pub fn require(mut self, capability: Capability) -> Self {
+        self.capabilities.push(capability);
+        self
+    }
+
+    /// The RDMA device, such as `mlx5_0`. `open` fails if a device, port or GID that was named
+    /// cannot be used.
+    pub fn device(mut self, name: impl Into<String>) -> Self {
+        self.verbs.device = Some(name.into());
+        self
+    }
+
+    /// The RDMA device's port, from 1.
+    pub fn device_port(mut self, number: u8) -> Self {
+        self.verbs.port = Some(number);
+        self
+    }
+
+    /// The index of the GID to send from. By default one is chosen for each peer.
+    pub fn gid_index(mut self, index: u8) -> Self {
+        self.verbs.gid_index = Some(index);
+        self
+    }
+
+    /// The CPUs for pinned contexts, in order. By default they are free cores near the NIC.
+    pub fn cores(self, cores: impl IntoIterator<Item = usize>) -> Self {
+        Self { cores: Some(cores.into_iter().collect()), ..self }
+    }
+
+    /// The level of sends and writes that name none. The default is [`Level::Transmit`].
+    pub fn level(self, level: Level) -> Self {
+        Self { level, ..self }
+    }
+
+    /// How many operations a tx half holds, from the post until the completion is taken: 1,024 by
+    /// default, and at most 65,536.
+    pub fn tx_depth(self, depth: usize) -> Self {
+        Self { tx_depth: depth, ..self }
+    }
+
+    /// The same for an rx half: 131,072 by default. Memory is taken only as it is needed.
+    pub fn rx_depth(self, depth: usize) -> Self {
+        Self { rx_depth: depth, ..self }
+    }
+
+    /// The bytes of unmatched messages that each rx half holds before senders are told "full",
+    /// on top of 32 KiB a link. The default is 64 MiB.
+    pub fn holding_budget(self, bytes: usize) -> Self {
+        Self { holding_budget: bytes, ..self }
+    }
+
+    /// How long a peer may be silent or unreachable before it is lost. The default is 10 s.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout, ..self }
+    }
+
+    /// Starts listening, and starts the control thread.
+    pub fn open(self) -> Result<Endpoint> {
+        self.check()?;
+        Endpoint::open(self)
+    }
+
+    pub(crate) fn context_count(&self) -> usize {
+        self.tx_contexts.max(self.rx_contexts)
+    }
+
+    fn check(&self) -> Result<()> {
+        let timeout_ms = self.timeout.as_millis().try_into().unwrap_or(usize::MAX);
+        let ranges = [
+            ("the number of contexts", self.context_count(), 1, MAX_CONTEXTS),
+            ("tx_depth", self.tx_depth, 1, MAX_TX_DEPTH),
+            ("rx_depth", self.rx_depth, 1, MAX_RX_DEPTH),
+            ("holding_budget", self.holding_budget, 0, usize::MAX >> 2),
+            ("the timeout in milliseconds", timeout_ms, 100, u32::MAX as usize),
+        ];
+        for (name, value, least, most) in ranges {
+            if !(least..=most).contains(&value) {
+                return Err(Error::invalid(format!(
+                    "{name} must be from {least} to {most}, not {value}"
+                )));
+            }
+        }
+        if self.transports.is_empty() {
+            return Err(Error::invalid("no transport is allowed; name at least one"));
+        }
+        if self.job_key.as_ref().is_some_and(Vec::is_empty) {
+            return Err(Error::invalid("the job key is empty; give one, or use admit_anyone"));
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Builder {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Builder")
+            .field("tx_contexts", &self.tx_contexts)
+            .field("rx_contexts", &self.rx_contexts)
+            .field("listen", &self.listen)
+            .field("transports", &self.transports)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,175 @@
+//! Sending and receiving.
+
+use super::{Context, tx_options};
+use crate::protocol::{Header, Options, Wanted};
+use crate::{Buffer, Filter, Payload, Refused, Request, Result, Tag, Target};
+
+/// What is known of a message that no receive has taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Envelope {
+    /// The context that sent it.
+    pub source: Target,
+    /// Its tag, if it has one.
+    pub tag: Option<Tag>,
+    /// Its immediate data, if it has any.
+    pub immediate: Option<u64>,
+    /// Its length in bytes.
+    pub len: usize,
+}
+
+/// A message that only [`recv_claimed`](Context::recv_claimed) can receive. The context holds it
+/// until then; to discard it, receive it into an empty buffer.
+#[derive(Clone, Copy, Debug)]
+#[must_use = "the message stays held until it is received"]
+pub struct Claim {
+    pub(crate) index: u32,
+    pub(crate) serial: u32,
+    pub(crate) envelope: Envelope,
+}
+
+impl Claim {
+    /// The claimed message's envelope.
+    pub fn envelope(&self) -> Envelope {
+        self.envelope
+    }
+}
+
+impl Context {
+    /// Starts to describe a send. It is untagged unless given a [`tag`](SendOp::tag).
+    ///
+    /// Messages from one context to another match in the order posted, whatever their size. One
+    /// above [`EAGER_LIMIT`](crate::EAGER_LIMIT) completes only after a receive has taken it.
+    #[inline]
+    pub fn send(
+        &mut self,
+        to: impl Into<Target>,
+        payload: impl Into<Payload>,
+    ) -> SendOp<'_, Payload> {
+        let options = self.protocol.options();
+        SendOp {
+            context: self,
+            to: to.into(),
+            header: Header::default(),
+            options,
+            data: payload.into(),
+        }
+    }
+
+    /// Starts to describe a send of at most [`EAGER_LIMIT`](crate::EAGER_LIMIT) bytes that are
+    /// copied before `post` returns. It has no completion, unless it fails before it leaves.
+    #[inline]
+    pub fn inject<'a>(&mut self, to: impl Into<Target>, bytes: &'a [u8]) -> SendOp<'_, &'a [u8]> {
+        let options =
+            Options { level: crate::Level::Inject, silent: true, ..self.protocol.options() };
+        SendOp { context: self, to: to.into(), header: Header::default(), options, data: bytes }
+    }
+
+    /// Starts to describe a receive, into the whole length of `buffer`. Receives match in the order
+    /// posted, and only messages that were sent to this context.
+    #[inline]
+    pub fn recv(&mut self, filter: impl Into<Filter>, buffer: impl Into<Buffer>) -> RecvOp<'_> {
+        RecvOp {
+            context: self,
+            wanted: Wanted::Filter(filter.into()),
+            buffer: buffer.into(),
+            user: 0,
+        }
+    }
+
+    /// The oldest unmatched message that passes `filter`. It stays where it is. This does not poll.
+    ///
+    /// It fails if there is none and the filter's source is lost.
+    pub fn peek(&mut self, filter: impl Into<Filter>) -> Result<Option<Envelope>> {
+        self.protocol.peek(filter.into())
+    }
+
+    /// As [`peek`](Self::peek), and sets the message aside so that no other receive can take it.
+    pub fn claim(&mut self, filter: impl Into<Filter>) -> Result<Option<Claim>> {
+        self.protocol.claim(filter.into())
+    }
+
+    /// Starts to describe the receive of a claimed message.
+    pub fn recv_claimed(&mut self, claim: Claim, buffer: impl Into<Buffer>) -> RecvOp<'_> {
+        RecvOp { context: self, wanted: Wanted::Claim(claim), buffer: buffer.into(), user: 0 }
+    }
+
+    /// Cancels a receive that has not matched, which then completes as
+    /// [`Cancelled`](crate::ErrorKind::Cancelled). Returns `false` for any other operation, which
+    /// ends as it would have.
+    pub fn cancel(&mut self, request: Request) -> bool {
+        self.protocol.cancel(request)
+    }
+}
+
+/// A send that has not been posted, from [`Context::send`] or [`Context::inject`].
+#[must_use = "nothing happens until it is posted"]
+#[derive(Debug)]
+pub struct SendOp<'c, T> {
+    context: &'c mut Context,
+    to: Target,
+    header: Header,
+    options: Options,
+    data: T,
+}
+
+impl<T> SendOp<'_, T> {
+    /// Makes it a tagged message.
+    #[inline]
+    pub fn tag(mut self, tag: Tag) -> Self {
+        self.header.tag = Some(tag);
+        self
+    }
+
+    /// Adds 64 bits that appear in the receiver's completion.
+    #[inline]
+    pub fn immediate(mut self, data: u64) -> Self {
+        self.header.immediate = Some(data);
+        self
+    }
+
+    tx_options!();
+}
+
+impl SendOp<'_, Payload> {
+    /// Posts the send. The link is made if need be, and the send waits for it.
+    #[inline]
+    pub fn post(self) -> Result<Request, Refused> {
+        let Context { protocol, wires, .. } = self.context;
+        protocol.send(wires, self.to, self.header, self.data, self.options)
+    }
+}
+
+impl SendOp<'_, &[u8]> {
+    /// Copies the bytes and posts them.
+    #[inline]
+    pub fn post(self) -> Result<()> {
+        let Context { protocol, wires, .. } = self.context;
+        protocol.inject(wires, self.to, self.header, self.data, self.options)
+    }
+}
+
+/// A receive that has not been posted, from [`Context::recv`] or [`Context::recv_claimed`].
+#[must_use = "nothing happens until it is posted"]
+#[derive(Debug)]
+pub struct RecvOp<'c> {
+    context: &'c mut Context,
+    wanted: Wanted,
+    buffer: Buffer,
+    user: u64,
+}
+
+impl RecvOp<'_> {
+    /// A value of the caller's, returned in the completion.
+    #[inline]
+    pub fn user(self, user: u64) -> Self {
+        Self { user, ..self }
+    }
+
+    /// Posts the receive. If a message is waiting for it, the completion may be ready at once.
+    #[inline]
+    pub fn post(self) -> Result<Request, Refused> {
+        let Context { protocol, wires, .. } = self.context;
+        protocol.receive(wires, self.wanted, self.buffer, self.user)
+    }
+}

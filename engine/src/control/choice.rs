@@ -1,0 +1,167 @@
+//! Which transports reach a peer. Verbs counts only if a probe crosses in both directions.
+
+use std::time::Duration;
+
+use weftline_verbs::{Offer, Paths, Probe, Route};
+
+use super::message::{Message, Reason};
+use super::{Control, Network};
+
+const LONGEST_PROBE: Duration = Duration::from_secs(3);
+
+#[derive(Default)]
+pub(super) struct Choice {
+    /// What we told the peer of our port.
+    paths: Option<Paths>,
+    probe: Option<Trial>,
+    /// Each transport's verdict, once it is in.
+    pub(super) verbs: Option<Result<Route, String>>,
+    pub(super) tcp: Option<Result<(), String>>,
+    pub(super) logged: bool,
+}
+
+struct Trial {
+    probe: Probe,
+    route: Route,
+    connected: bool,
+    sent: bool,
+    ours_crossed: bool,
+    theirs_crossed: bool,
+    deadline: Duration,
+}
+
+pub(super) fn on_the_peer(reason: Reason) -> String {
+    format!("on the peer, {}", reason.0)
+}
+
+impl<N: Network> Control<N> {
+    fn choice(&mut self, incarnation: u64) -> &mut Choice {
+        &mut self.sessions.get_mut(&incarnation).expect("the session is open").choice
+    }
+
+    pub(super) fn offer_transports(&mut self, incarnation: u64) {
+        let device = self.shared.device.clone();
+        let paths = device.and_then(|device| device.paths().map_err(|error| error.to_string()));
+        let choice = self.choice(incarnation);
+        choice.paths = paths.clone().ok();
+        choice.verbs = paths.clone().err().map(Err);
+        let tcp = self.shared.tcp.clone().map_err(Reason::new);
+        self.say(incarnation, &Message::Transports { verbs: paths.map_err(Reason::new), tcp });
+    }
+
+    pub(super) fn on_transports(
+        &mut self,
+        incarnation: u64,
+        verbs: Result<Paths, Reason>,
+        tcp: Result<(), Reason>,
+    ) -> Result<(), String> {
+        let (shared, deadline) = (self.shared.clone(), self.now + self.timeout());
+        let source = self.sessions[&incarnation].local_ip;
+        let choice = self.choice(incarnation);
+        if choice.tcp.replace(shared.tcp.clone().and(tcp.map_err(on_the_peer))).is_some() {
+            return Err("it has started a new session".to_owned());
+        }
+        match (choice.paths.take(), verbs, &shared.device) {
+            (Some(ours), Ok(theirs), Ok(device)) => {
+                let made = ours
+                    .route(&theirs, source)
+                    .and_then(|route| Ok((Probe::new(device, route)?, route)));
+                match made {
+                    Ok((probe, route)) => {
+                        let offer = probe.offer();
+                        let (connected, sent, ours_crossed, theirs_crossed) = Default::default();
+                        choice.probe = Some(Trial {
+                            probe,
+                            route,
+                            connected,
+                            sent,
+                            ours_crossed,
+                            theirs_crossed,
+                            deadline,
+                        });
+                        self.probing.insert(incarnation);
+                        self.say(incarnation, &Message::Probe(offer));
+                    }
+                    Err(error) => self.give_up_on_verbs(incarnation, error.to_string()),
+                }
+            }
+            (Some(_), Err(reason), _) => self.decide(incarnation, Err(on_the_peer(reason))),
+            _ => self.advance_session_links(incarnation),
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_probe(&mut self, incarnation: u64, offer: &Offer) {
+        let Some(trial) = self.choice(incarnation).probe.as_mut().filter(|trial| !trial.connected)
+        else {
+            return;
+        };
+        trial.connected = true;
+        match trial.probe.connect(offer) {
+            Ok(()) => self.say(incarnation, &Message::ProbeConnected),
+            Err(error) => self.give_up_on_verbs(incarnation, error.to_string()),
+        }
+    }
+
+    pub(super) fn on_probe_connected(&mut self, incarnation: u64) {
+        let deadline = self.now + LONGEST_PROBE.min(self.timeout() / 2);
+        let Some(trial) =
+            self.choice(incarnation).probe.as_mut().filter(|it| it.connected && !it.sent)
+        else {
+            return;
+        };
+        (trial.sent, trial.deadline) = (true, deadline);
+        if let Err(error) = trial.probe.send() {
+            self.give_up_on_verbs(incarnation, error.to_string());
+        }
+    }
+
+    pub(super) fn on_probe_result(&mut self, incarnation: u64, result: Result<(), Reason>) {
+        match (&mut self.choice(incarnation).probe, result) {
+            (Some(trial), Ok(())) => trial.theirs_crossed = true,
+            (Some(_), Err(reason)) => self.decide(incarnation, Err(on_the_peer(reason))),
+            (None, _) => {}
+        }
+    }
+
+    pub(super) fn watch_probes(&mut self) {
+        for incarnation in self.probing.clone() {
+            let (now, patience) = (self.now, self.timeout());
+            let trial = self.choice(incarnation).probe.as_mut().expect("the session is probing");
+            let crossed =
+                if trial.sent && !trial.ours_crossed { trial.probe.crossed() } else { Ok(false) };
+            match crossed {
+                Ok(true) => {
+                    (trial.ours_crossed, trial.deadline) = (true, now + patience);
+                    self.say(incarnation, &Message::ProbeResult(Ok(())));
+                }
+                Ok(false) if trial.ours_crossed && trial.theirs_crossed => {
+                    let route = trial.route;
+                    self.decide(incarnation, Ok(route));
+                }
+                Ok(false) if now < trial.deadline => {}
+                Ok(false) => {
+                    let from = trial.route.gid.address();
+                    let reason =
+                        format!("an RDMA probe from {from} got no answer; check the RDMA path");
+                    self.give_up_on_verbs(incarnation, reason);
+                }
+                Err(error) => {
+                    self.give_up_on_verbs(incarnation, format!("an RDMA probe failed: {error}"))
+                }
+            }
+        }
+    }
+
+    fn give_up_on_verbs(&mut self, incarnation: u64, reason: String) {
+        self.say(incarnation, &Message::ProbeResult(Err(Reason::new(&reason))));
+        self.decide(incarnation, Err(reason));
+    }
+
+    fn decide(&mut self, incarnation: u64, verbs: Result<Route, String>) {
+        self.probing.remove(&incarnation);
+        let choice = self.choice(incarnation);
+        (choice.probe, choice.verbs) = (None, Some(verbs));
+        self.advance_session_links(incarnation);
+    }
+}

@@ -1,0 +1,417 @@
+//! Setting up a link between two contexts, and trading window keys over it.
+//!
+//! Both ends do the same. Each sends one offer, when its own context asks or the other's offer
+//! comes, so two ends that ask at once simply pair up. With both offers in hand they reach the same
+//! choice of transport. Each hands its end to its context, and says `Ready` once it can receive.
+
+use std::net::TcpStream;
+use std::time::Duration;
+
+use weftline_verbs::QueuePair;
+
+use super::choice::on_the_peer;
+use super::message::{self, LinkOffer, Message, Reason};
+use super::{Conn, ContextState, Control, Network, Role};
+use crate::mailbox::{Connection, Event, MAX_UNREAD, OpenLink, Ticket, lock};
+use crate::{LinkInfo, Peer, Transport, host};
+
+pub(super) const CONTEXT_CLOSED: &str = "the context has closed";
+
+pub(super) struct Link {
+    incarnation: u64,
+    pub(super) local: u16,
+    remote: u16,
+    ours: Option<Ours>,
+    theirs: Option<LinkOffer>,
+    /// The transport, once both offers are in.
+    info: Option<LinkInfo>,
+    /// Whether this end opens a TCP link's sockets.
+    dials: bool,
+    /// The socket for frames, and the one for bulk data.
+    lanes: [Lane; 2],
+    /// Whether the context has been given its end.
+    opened: bool,
+    /// When what the other end owes us is overdue.
+    deadline: Option<Duration>,
+}
+
+struct Ours {
+    granted: u32,
+    can_dial: bool,
+    queue_pair: Result<Option<QueuePair>, String>,
+}
+
+#[derive(Default)]
+struct Lane {
+    started: bool,
+    stream: Option<TcpStream>,
+    /// Whether the other end has said `Ready`.
+    ready: bool,
+    finished: bool,
+}
+
+impl<N: Network> Control<N> {
+    pub(super) fn link_of(&mut self, incarnation: u64, ticket: Ticket) -> Option<&mut Link> {
+        self.links.get_mut(&ticket).filter(|link| link.incarnation == incarnation)
+    }
+
+    fn add_link(&mut self, incarnation: u64, local: u16, remote: u16) -> Ticket {
+        let ticket = Ticket::from_le_bytes(host::random());
+        let session = self.sessions.get_mut(&incarnation).expect("the session is open");
+        session.links.entry((local, remote)).or_default().push(ticket);
+        let (ours, theirs, info, dials, lanes, opened, deadline) = Default::default();
+        let link =
+            Link { incarnation, local, remote, ours, theirs, info, dials, lanes, opened, deadline };
+        self.links.insert(ticket, link);
+        ticket
+    }
+
+    pub(super) fn want_link(&mut self, context: u16, identity: Peer, remote: u16) {
+        let incarnation =
+            lock(&self.shared.peers).get(identity).and_then(|entry| entry.incarnation);
+        let Some((incarnation, session)) =
+            incarnation.and_then(|it| Some((it, self.sessions.get_mut(&it)?)))
+        else {
+            let refused =
+                Event::LinkRefused { identity, remote, reason: "the peer is lost".to_owned() };
+            return self.tell_after_grace(incarnation.unwrap_or(0), context, refused);
+        };
+        session.audience.insert(context);
+        if !session.links.contains_key(&(context, remote)) {
+            let ticket = self.add_link(incarnation, context, remote);
+            self.advance(ticket);
+        }
+    }
+
+    pub(super) fn on_offer(&mut self, incarnation: u64, offer: LinkOffer) -> Result<(), String> {
+        let session = &self.sessions[&incarnation];
+        if usize::from(offer.to) >= self.contexts.len() || offer.from >= session.contexts {
+            return Err("it asked for a link to a context that does not exist".to_owned());
+        }
+        // A context's link to itself is two links here, and an offer never pairs with itself.
+        let tickets = session.links.get(&(offer.to, offer.from)).into_iter().flatten().copied();
+        let existing = tickets.clone().find(|&ticket| ticket != offer.ticket);
+        let unpaired = existing.filter(|ticket| self.links[ticket].theirs.is_none());
+        let ticket = match (offer.answers, unpaired) {
+            (None, None) if existing.is_some() || tickets.count() > 1 => {
+                return Err("it asked for the same link twice".to_owned());
+            }
+            (None, None) => self.add_link(incarnation, offer.to, offer.from),
+            (answers, Some(ticket)) if answers.is_none_or(|answered| answered == ticket) => ticket,
+            (answers, _) => {
+                let (ticket, ours) = (Some(offer.ticket), answers.unwrap_or(0));
+                self.say(
+                    incarnation,
+                    &Message::CloseLink { ticket, ours, reason: Reason::new("it was withdrawn") },
+                );
+                return Ok(());
+            }
+        };
+        self.links.get_mut(&ticket).expect("it is listed").theirs = Some(offer);
+        self.advance(ticket);
+        Ok(())
+    }
+
+    pub(super) fn advance_links(&mut self, test: impl Fn(&Link) -> bool) {
+        let tickets = self.links.iter().filter(|(_, link)| test(link)).map(|(&ticket, _)| ticket);
+        tickets.collect::<Vec<_>>().into_iter().for_each(|ticket| self.advance(ticket));
+    }
+
+    pub(super) fn advance_session_links(&mut self, incarnation: u64) {
+        let tickets: Vec<_> =
+            self.sessions[&incarnation].links.values().flatten().copied().collect();
+        tickets.into_iter().for_each(|ticket| self.advance(ticket));
+    }
+
+    /// Takes every step that a link is ready for.
+    fn advance(&mut self, ticket: Ticket) {
+        let steps = self.offer(ticket).and_then(|()| self.choose(ticket));
+        match steps {
+            Ok(()) => [false, true].into_iter().for_each(|bulk| self.finish_lane(ticket, bulk)),
+            Err(reason) => self.close_link(ticket, &reason),
+        }
+    }
+
+    fn offer(&mut self, ticket: Ticket) -> Result<(), String> {
+        let Some(link) = self.links.get_mut(&ticket).filter(|link| link.ours.is_none()) else {
+            return Ok(());
+        };
+        let (session, desk) =
+            (&self.sessions[&link.incarnation], &self.shared.desks[usize::from(link.local)]);
+        let (route, queues) = match (
+            &session.choice.verbs,
+            &session.choice.tcp,
+            &self.contexts[usize::from(link.local)],
+        ) {
+            (.., ContextState::Closed) => return Err(CONTEXT_CLOSED.to_owned()),
+            (Some(route), Some(_), ContextState::Open(queues)) => (route, queues),
+            _ => return Ok(()),
+        };
+        if desk.events.len() > MAX_UNREAD {
+            return Err("the context has not polled for a long time".to_owned());
+        }
+        let receives = usize::from(link.local) < self.shared.settings.rx_contexts;
+        let granted = if receives { desk.budget.first_grant() } else { Some(0) };
+        let granted =
+            granted.ok_or("the context is full of unmatched messages from peers that have left")?;
+        let pair = route.clone().and_then(|route| {
+            QueuePair::new(queues.as_ref().map_err(String::clone)?, route)
+                .map_err(|error| error.to_string())
+        });
+        let offer = LinkOffer {
+            ticket,
+            answers: link.theirs.as_ref().map(|theirs| theirs.ticket),
+            from: link.local,
+            to: link.remote,
+            credit: granted,
+            queue_pair: pair.as_ref().map(QueuePair::offer).map_err(Reason::new),
+            can_dial: session.listener.is_some(),
+        };
+        link.ours = Some(Ours { granted, can_dial: offer.can_dial, queue_pair: pair.map(Some) });
+        let incarnation = link.incarnation;
+        self.say(incarnation, &Message::Link(offer));
+        Ok(())
+    }
+
+    fn choose(&mut self, ticket: Ticket) -> Result<(), String> {
+        let deadline = self.now + self.timeout();
+        let Some(link) = self.links.get_mut(&ticket).filter(|link| link.info.is_none()) else {
+            return Ok(());
+        };
+        let (Some(ours), Some(theirs)) = (&mut link.ours, &link.theirs) else { return Ok(()) };
+        let session = self.sessions.get_mut(&link.incarnation).expect("the session is open");
+        let pair = std::mem::replace(&mut ours.queue_pair, Ok(None));
+        let pair =
+            pair.and_then(|pair| Ok((pair, theirs.queue_pair.clone().map_err(on_the_peer)?)));
+        let target = session.known.identity.context(link.remote.into());
+        let (transport, passed_over) = (Transport::Tcp, Vec::new());
+        let mut info =
+            LinkInfo { target, transport, passed_over, device: None, gid_index: None, mtu: None };
+        let connection =
+            match (pair, &session.choice.verbs, &session.choice.tcp, &self.shared.device) {
+                (Ok((Some(mut pair), offer)), Some(Ok(route)), _, Ok(device)) => {
+                    pair.connect(&offer).map_err(|error| error.to_string())?;
+                    (info.transport, info.device) =
+                        (Transport::Verbs, Some(device.port().device.clone()));
+                    (info.gid_index, info.mtu) = (Some(route.gid.index), Some(route.mtu));
+                    Some(Connection::Rc(pair))
+                }
+                (Err(verbs), _, Some(Err(tcp)), _) => {
+                    return Err(format!(
+                        "no transport reaches it: not verbs ({verbs}), nor TCP ({tcp})"
+                    ));
+                }
+                (pair, ..) => {
+                    info.passed_over.extend(pair.err().map(|reason| (Transport::Verbs, reason)));
+                    None
+                }
+            };
+        if !std::mem::replace(&mut session.choice.logged, true) {
+            log_choice(&session.known.name, &info, self.shared.device.is_ok());
+        }
+        link.dials =
+            connection.is_none() && ours.can_dial && (!theirs.can_dial || ticket < theirs.ticket);
+        (link.info, link.deadline) = (Some(info), Some(deadline));
+        match connection {
+            Some(connection) => {
+                self.open(ticket, connection);
+                self.say_ready(ticket, false);
+            }
+            None => self.dial_lane(ticket, false),
+        }
+        Ok(())
+    }
+
+    fn dial_lane(&mut self, ticket: Ticket, bulk: bool) {
+        let Some(link) = self.links.get_mut(&ticket).filter(|link| link.dials) else { return };
+        let (Some(theirs), Some(remote)) =
+            (&link.theirs, self.sessions[&link.incarnation].listener)
+        else {
+            return;
+        };
+        if std::mem::replace(&mut link.lanes[usize::from(bulk)].started, true) {
+            return;
+        }
+        link.deadline = Some(self.now + self.shared.settings.timeout);
+        let (id, hello) =
+            (self.network.dial(remote), Message::Lane { ticket: theirs.ticket, bulk });
+        self.conns.insert(
+            id,
+            Conn { role: Role::Lane { ticket, bulk }, reader: Default::default(), remote },
+        );
+        self.network.send(id, &[message::preamble(), hello.encode()].concat());
+        self.network.release(id);
+    }
+
+    /// Both contexts ask, as each meets its first bulk transfer. Only the dialling end acts.
+    pub(super) fn want_bulk_lane(&mut self, ticket: Ticket) {
+        self.dial_lane(ticket, true);
+    }
+
+    /// Whether a stranger's ticket admits it as one of a link's sockets. Each is admitted once.
+    pub(super) fn expects_lane(&mut self, ticket: Ticket, bulk: bool) -> bool {
+        let link = self.links.get_mut(&ticket).filter(|link| link.ours.is_some() && !link.dials);
+        link.is_some_and(|link| {
+            !std::mem::replace(&mut link.lanes[usize::from(bulk)].started, true)
+        })
+    }
+
+    pub(super) fn on_lane(&mut self, ticket: Ticket, bulk: bool, stream: TcpStream) {
+        if let Some(link) = self.links.get_mut(&ticket) {
+            link.lanes[usize::from(bulk)].stream = Some(stream);
+            self.advance(ticket);
+        }
+    }
+
+    pub(super) fn on_ready(&mut self, incarnation: u64, ticket: Ticket, bulk: bool) {
+        if let Some(link) = self.link_of(incarnation, ticket) {
+            link.lanes[usize::from(bulk)].ready = true;
+            self.advance(ticket);
+        }
+    }
+
+    /// Lets the context use a lane once both ends have it. The dialling end waits for `Ready`, so
+    /// that the other control thread never reads a context's bytes.
+    fn finish_lane(&mut self, ticket: Ticket, bulk: bool) {
+        let Some(link) = self.links.get_mut(&ticket) else { return };
+        let Some(transport) = link.info.as_ref().map(|info| info.transport) else { return };
+        let (context, dials, lane) = (link.local, link.dials, &mut link.lanes[usize::from(bulk)]);
+        let complete = match transport {
+            Transport::Verbs => lane.ready && !bulk,
+            Transport::Tcp => {
+                lane.stream.is_some() && (lane.ready || !dials) && (link.opened || !bulk)
+            }
+        };
+        if !complete || std::mem::replace(&mut lane.finished, true) {
+            return;
+        }
+        link.deadline = None;
+        if let Some(stream) = lane.stream.take().filter(|_| transport == Transport::Tcp) {
+            match bulk {
+                true => self.tell(context, Event::BulkLane { ticket, stream }),
+                false => self.open(ticket, Connection::Tcp(stream)),
+            }
+            if !dials {
+                self.say_ready(ticket, bulk);
+            }
+        }
+        if !bulk {
+            self.tell(context, Event::LinkReady { ticket });
+        }
+    }
+
+    fn say_ready(&mut self, ticket: Ticket, bulk: bool) {
+        let link = &self.links[&ticket];
+        let theirs = link.theirs.as_ref().expect("both offers are in").ticket;
+        self.say(link.incarnation, &Message::Ready { ticket: theirs, bulk });
+    }
+
+    fn open(&mut self, ticket: Ticket, connection: Connection) {
+        let link = self.links.get_mut(&ticket).expect("it is being set up");
+        let (Some(ours), Some(theirs), Some(info)) = (&link.ours, &link.theirs, link.info.clone())
+        else {
+            unreachable!("both offers are in");
+        };
+        let session = self.sessions.get_mut(&link.incarnation).expect("the session is open");
+        session.audience.insert(link.local);
+        link.opened = true;
+        let (peer, remote, credit, granted) =
+            (session.known.clone(), link.remote, theirs.credit, ours.granted);
+        let open = OpenLink { peer, remote, ticket, connection, info, credit, granted };
+        let (incarnation, context) = (link.incarnation, link.local);
+        self.tell_of(incarnation, context, Event::LinkOpen(Box::new(open)));
+    }
+
+    /// Ends a link from this side.
+    pub(super) fn close_link(&mut self, ticket: Ticket, reason: &str) {
+        if let Some(link) = self.links.get(&ticket) {
+            let theirs = link.theirs.as_ref().map(|theirs| theirs.ticket);
+            let reason = Reason::new(reason);
+            self.say(
+                link.incarnation,
+                &Message::CloseLink { ticket: theirs, ours: ticket, reason },
+            );
+        }
+        self.lose_link(ticket, reason);
+    }
+
+    pub(super) fn on_close_link(
+        &mut self,
+        incarnation: u64,
+        ticket: Option<Ticket>,
+        theirs: Ticket,
+        reason: &str,
+    ) {
+        let is_paired =
+            |ours: &Ticket| self.links[ours].theirs.as_ref().is_some_and(|it| it.ticket == theirs);
+        let ticket = ticket.or_else(|| {
+            self.sessions[&incarnation].links.values().flatten().copied().find(is_paired)
+        });
+        if let Some(ticket) = ticket.filter(|&ticket| self.link_of(incarnation, ticket).is_some()) {
+            self.lose_link(ticket, &format!("on the peer, {reason}"));
+        }
+    }
+
+    fn lose_link(&mut self, ticket: Ticket, reason: &str) {
+        let Some(link) = self.forget_link(ticket) else { return };
+        let (reason, Link { incarnation, local, remote, opened, .. }) = (reason.to_owned(), link);
+        let session = self.sessions.get_mut(&incarnation).expect("the session is open");
+        let tickets = session.links.get_mut(&(local, remote)).expect("it is listed");
+        tickets.retain(|&other| other != ticket);
+        if tickets.is_empty() {
+            session.links.remove(&(local, remote));
+        }
+        let identity = session.known.identity;
+        if opened {
+            self.tell_after_grace(incarnation, local, Event::LinkLost { ticket, reason });
+        } else if session.audience.contains(&local) {
+            self.tell_of(incarnation, local, Event::LinkRefused { identity, remote, reason });
+        }
+    }
+
+    pub(super) fn forget_link(&mut self, ticket: Ticket) -> Option<Link> {
+        let link = self.links.remove(&ticket)?;
+        let desk = &self.shared.desks[usize::from(link.local)];
+        if let Some(ours) = link.ours.as_ref().filter(|ours| !link.opened && ours.granted > 0) {
+            desk.budget.refund(ours.granted);
+        }
+        Some(link)
+    }
+
+    pub(super) fn time_links(&mut self) {
+        let late =
+            self.links.iter().filter(|(_, link)| link.deadline.is_some_and(|it| it <= self.now));
+        for ticket in late.map(|(&ticket, _)| ticket).collect::<Vec<_>>() {
+            self.close_link(ticket, &format!("setting it up took more than {:?}", self.timeout()));
+        }
+    }
+
+    pub(super) fn trade(&mut self, ticket: Ticket, handle: u64, key: u64) {
+        if let Some(Link { incarnation, theirs: Some(theirs), .. }) = self.links.get(&ticket) {
+            self.say(*incarnation, &Message::Trade { ticket: theirs.ticket, handle, key });
+        }
+    }
+
+    pub(super) fn on_trade(&mut self, incarnation: u64, ticket: Ticket, handle: u64, key: u64) {
+        let Some(link) = self.link_of(incarnation, ticket).filter(|link| link.opened) else {
+            return;
+        };
+        let (context, theirs) = (link.local, link.theirs.as_ref().expect("it is open").ticket);
+        let terms =
+            lock(&self.shared.desks[usize::from(context)].windows).get_mut(&key).map(|listing| {
+                listing.holders.insert(ticket);
+                listing.terms
+            });
+        self.say(incarnation, &Message::Traded { ticket: theirs, handle, terms });
+    }
+}
+
+fn log_choice(peer: &str, info: &LinkInfo, has_device: bool) {
+    match info.passed_over.first() {
+        Some((_, reason)) if has_device => {
+            tracing::warn!("{peer} is reached by TCP, not verbs: {reason}")
+        }
+        Some((_, reason)) => tracing::info!("{peer} is reached by TCP, not verbs: {reason}"),
+        None => tracing::info!("{peer} is reached by {}", info.transport),
+    }
+}

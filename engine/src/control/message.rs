@@ -1,0 +1,211 @@
+//! The messages between control threads. `docs/wire-format.md` describes them.
+
+use serde::{Deserialize, Deserializer, Serialize};
+use weftline_verbs::{Offer, Paths};
+
+use crate::mailbox::Ticket;
+use crate::window::Terms;
+
+const MAGIC: &[u8; 8] = b"WEFTLINE";
+/// Covers the control messages and the frames of the data path.
+const WIRE_VERSION: u16 = 1;
+const MAX_LEN: usize = 4096;
+const MAX_REASON_CHARS: usize = 400;
+
+pub(super) type Nonce = [u8; 16];
+pub(super) type Mac = [u8; 32];
+
+/// What each direction of a connection starts with.
+pub(super) fn preamble() -> Vec<u8> {
+    [&MAGIC[..], &WIRE_VERSION.to_le_bytes()].concat()
+}
+
+/// Words for the other side's errors and logs. What arrives is cut short and made printable.
+#[derive(Clone, Debug, Serialize)]
+pub(super) struct Reason(pub(super) String);
+
+impl Reason {
+    pub(super) fn new(text: impl ToString) -> Self {
+        let printable =
+            |c: char| if c == ' ' || c.is_ascii_graphic() || c.is_alphanumeric() { c } else { '?' };
+        Self(text.to_string().chars().take(MAX_REASON_CHARS).map(printable).collect())
+    }
+}
+
+impl<'de> Deserialize<'de> for Reason {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        String::deserialize(deserializer).map(Self::new)
+    }
+}
+
+/// What an endpoint says of itself.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) struct Introduction {
+    pub(super) incarnation: u64,
+    pub(super) tx_contexts: u16,
+    pub(super) rx_contexts: u16,
+    pub(super) port: u16,
+    pub(super) timeout_ms: u32,
+}
+
+/// One end's part of a link.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct LinkOffer {
+    pub(super) ticket: Ticket,
+    /// The other end's ticket, if this end had its offer first.
+    pub(super) answers: Option<Ticket>,
+    pub(super) from: u16,
+    pub(super) to: u16,
+    pub(super) credit: u32,
+    pub(super) queue_pair: Result<Offer, Reason>,
+    /// Whether this end has reached the other's listener, and so can open the link's sockets.
+    pub(super) can_dial: bool,
+}
+
+/// A `ticket` is the receiver's. New messages go at the end: a variant's place is its number.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) enum Message {
+    Hello {
+        nonce: Nonce,
+    },
+    Challenge {
+        nonce: Nonce,
+        incarnation: u64,
+    },
+    Proof {
+        me: Introduction,
+        by_secret: Option<Mac>,
+        by_key: Option<Mac>,
+    },
+    Welcome {
+        me: Introduction,
+        proof: Option<Mac>,
+    },
+    /// Refuses a handshake, or ends a session.
+    Goodbye(Reason),
+    /// Makes this connection one of a link's sockets.
+    Lane {
+        ticket: Ticket,
+        bulk: bool,
+    },
+    Heartbeat,
+    Transports {
+        verbs: Result<Paths, Reason>,
+        tcp: Result<(), Reason>,
+    },
+    Probe(Offer),
+    ProbeConnected,
+    ProbeResult(Result<(), Reason>),
+    Link(LinkOffer),
+    /// This end can receive on the link, or has taken over its bulk socket.
+    Ready {
+        ticket: Ticket,
+        bulk: bool,
+    },
+    /// `ours` names a link whose other ticket is not known.
+    CloseLink {
+        ticket: Option<Ticket>,
+        ours: Ticket,
+        reason: Reason,
+    },
+    Trade {
+        ticket: Ticket,
+        handle: u64,
+        key: u64,
+    },
+    Traded {
+        ticket: Ticket,
+        handle: u64,
+        terms: Option<Terms>,
+    },
+}
+
+impl Message {
+    pub(super) fn encode(&self) -> Vec<u8> {
+        let body =
+            postcard::to_allocvec(self).expect("a message has nothing that cannot be encoded");
+        debug_assert!(body.len() <= MAX_LEN);
+        [&(body.len() as u16).to_le_bytes()[..], &body].concat()
+    }
+}
+
+/// Cuts a connection's bytes into messages.
+#[derive(Default)]
+pub(super) struct Reader {
+    bytes: Vec<u8>,
+    greeted: bool,
+}
+
+impl Reader {
+    pub(super) fn feed(&mut self, bytes: &[u8]) {
+        self.bytes.extend_from_slice(bytes);
+    }
+
+    pub(super) fn next(&mut self) -> Result<Option<Message>, String> {
+        if !self.greeted {
+            if !MAGIC.starts_with(&self.bytes[..self.bytes.len().min(MAGIC.len())]) {
+                return Err("it does not speak Weftline's protocol".to_owned());
+            }
+            let Some(&[.., low, high]) = self.bytes.first_chunk::<10>() else { return Ok(None) };
+            let version = u16::from_le_bytes([low, high]);
+            if version != WIRE_VERSION {
+                return Err(format!(
+                    "its wire protocol is version {version} and ours is {WIRE_VERSION}; upgrade the older"
+                ));
+            }
+            self.bytes.drain(..10);
+            self.greeted = true;
+        }
+        let Some((len, rest)) = self.bytes.split_first_chunk() else { return Ok(None) };
+        let len = usize::from(u16::from_le_bytes(*len));
+        if len > MAX_LEN {
+            return Err(format!("it sent a control message of {len} bytes, above {MAX_LEN}"));
+        }
+        let Some(body) = rest.get(..len) else { return Ok(None) };
+        let message = postcard::from_bytes(body)
+            .map_err(|_| "it sent a control message that cannot be read")?;
+        self.bytes.drain(..2 + len);
+        Ok(Some(message))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+
+    fn read(bytes: &[u8]) -> Result<Option<Message>, String> {
+        let mut reader = Reader::default();
+        reader.feed(bytes);
+        reader.next()
+    }
+
+    #[test]
+    fn a_stranger_is_known_by_its_first_byte_and_a_version_by_number() {
+        assert!(read(b"G").unwrap_err().contains("does not speak"));
+        assert!(read(b"WEFTLINE\x02\0").unwrap_err().contains("version 2 and ours is 1"));
+        assert!(read(b"WEFTLINE\x01\0\xff\xff").unwrap_err().contains("65535 bytes"));
+    }
+
+    #[test]
+    fn a_peers_words_arrive_as_plain_text() {
+        let message = Message::Goodbye(Reason("a\x1b[2J\nb\u{202e}".into()));
+        let Ok(Some(Message::Goodbye(reason))) = read(&[preamble(), message.encode()].concat())
+        else {
+            panic!("the message was not read");
+        };
+        assert_eq!(reason.0, "a?[2J?b?");
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 5000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn a_whole_message_is_read_or_refused(kind in 0..20_u8, body in prop::collection::vec(any::<u8>(), 0..100)) {
+            let bytes = [preamble(), vec![body.len() as u8 + 1, 0, kind], body].concat();
+            prop_assert!(!matches!(read(&bytes), Ok(None)));
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! The control path: admission, transport choice, link set-up, window keys and liveness.
+//!
+//! [`Control`] is a state machine. It opens no socket and reads no clock: a [`Network`] moves its
+//! bytes, and time is an argument. The control thread only drives it.
+//!
+//! Two endpoints that have met share a *session*. If both dial at once it has two connections; each
+//! side sends on the first that it admitted, and reads both.
+
+mod choice;
+mod handshake;
+mod links;
+mod message;
+mod session;
+mod thread;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::net::{SocketAddr, TcpStream};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use weftline_verbs::Queues;
+
+pub(crate) use thread::ControlThread;
+
+use crate::Peer;
+use crate::endpoint::Shared;
+use crate::mailbox::{Command, Event, Ticket};
+use message::{Message, Reader};
+
+type ConnId = usize;
+
+/// How often timers are looked at.
+const TICK: Duration = Duration::from_millis(50);
+
+/// The sockets under the control logic. What comes of a call is reported later, to [`Control`].
+trait Network {
+    /// Looks up `host:port`. The answer is a [`Command::Found`].
+    fn look_up(&mut self, peer: Peer, name: &str);
+    /// Starts to connect. Bytes may be sent at once.
+    fn dial(&mut self, address: SocketAddr) -> ConnId;
+    fn send(&mut self, conn: ConnId, bytes: &[u8]);
+    /// Sends what it can without waiting, and closes. Nothing more is reported.
+    fn close(&mut self, conn: ConnId);
+    /// Stops reading, and hands the socket to [`Control::on_released`] once all has been sent.
+    fn release(&mut self, conn: ConnId);
+    fn local_address(&self, conn: ConnId) -> Option<SocketAddr>;
+}
+
+/// What a connection is for.
+enum Role {
+    Dialling(handshake::Dialling),
+    Greeting(handshake::Greeting),
+    Session(u64),
+    /// It is becoming one of a link's sockets.
+    Lane {
+        ticket: Ticket,
+        bulk: bool,
+    },
+}
+
+struct Conn {
+    role: Role,
+    reader: Reader,
+    remote: SocketAddr,
+}
+
+enum ContextState {
+    Unopened,
+    /// Its queues, or why it has none.
+    Open(Result<Arc<Queues>, String>),
+    Closed,
+}
+
+struct Control<N> {
+    shared: Arc<Shared>,
+    network: N,
+    /// The time since the endpoint opened.
+    now: Duration,
+    next_tick: Duration,
+    contexts: Vec<ContextState>,
+    conns: BTreeMap<ConnId, Conn>,
+    /// Accepted connections that are not admitted yet, oldest first.
+    strangers: BTreeSet<ConnId>,
+    dials: BTreeMap<Peer, handshake::Dial>,
+    sessions: BTreeMap<u64, session::Session>,
+    /// The sessions whose probe is in flight.
+    probing: BTreeSet<u64>,
+    links: BTreeMap<Ticket, links::Link>,
+    farewells: VecDeque<session::Farewell>,
+}
+
+impl<N: Network> Control<N> {
+    fn new(shared: Arc<Shared>, network: N) -> Self {
+        Self {
+            contexts: shared.desks.iter().map(|_| ContextState::Unopened).collect(),
+            shared,
+            network,
+            now: Duration::ZERO,
+            next_tick: Duration::ZERO,
+            conns: BTreeMap::new(),
+            strangers: BTreeSet::new(),
+            dials: BTreeMap::new(),
+            sessions: BTreeMap::new(),
+            probing: BTreeSet::new(),
+            links: BTreeMap::new(),
+            farewells: VecDeque::new(),
+        }
+    }
+
+    fn timeout(&self) -> Duration {
+        self.shared.settings.timeout
+    }
+
+    fn set_time(&mut self, now: Duration) {
+        self.now = now;
+        self.shared.now_ms.store(now.as_millis() as u64, Ordering::Relaxed);
+    }
+
+    /// Runs the timers that are due. Returns how soon to call again, if anything is waiting.
+    fn tick(&mut self) -> Option<Duration> {
+        self.watch_probes();
+        if self.now >= self.next_tick {
+            self.next_tick = self.now + TICK;
+            self.time_handshakes();
+            self.time_sessions();
+            self.time_links();
+        }
+        let idle = self.conns.is_empty() && self.dials.is_empty() && self.farewells.is_empty();
+        let wait = if self.probing.is_empty() {
+            self.next_tick - self.now
+        } else {
+            Duration::from_millis(1)
+        };
+        (!idle).then_some(wait)
+    }
+
+    fn on_command(&mut self, command: Command) {
+        match command {
+            Command::Opened { context, queues } => {
+                self.contexts[usize::from(context)] = ContextState::Open(queues);
+                self.advance_links(|link| link.local == context);
+            }
+            Command::Closed { context } => self.on_context_closed(context),
+            Command::Resolve { context, peer } => self.resolve(context, peer),
+            Command::Link { context, identity, remote } => {
+                self.want_link(context, identity, remote)
+            }
+            Command::BulkLane { ticket } => self.want_bulk_lane(ticket),
+            Command::CloseLink { ticket, reason } => self.close_link(ticket, &reason),
+            Command::Trade { ticket, handle, key } => self.trade(ticket, handle, key),
+            Command::Remove { incarnation, handles } => self.remove(incarnation, &handles),
+            Command::Found { peer, addresses } => self.on_found(peer, addresses),
+            // These are for the thread.
+            Command::Confine(_) | Command::Stop => {}
+        }
+    }
+
+    fn on_context_closed(&mut self, context: u16) {
+        self.contexts[usize::from(context)] = ContextState::Closed;
+        let links = self.links.iter().filter(|(_, link)| link.local == context);
+        for ticket in links.map(|(&ticket, _)| ticket).collect::<Vec<_>>() {
+            self.close_link(ticket, links::CONTEXT_CLOSED);
+        }
+        while self.shared.desks[usize::from(context)].events.pop().is_some() {}
+        if self.is_spent() {
+            self.leave("it closed its last context");
+        }
+    }
+
+    /// Whether every context has been opened and closed, so that no peer can be served again.
+    fn is_spent(&self) -> bool {
+        self.contexts.iter().all(|context| matches!(context, ContextState::Closed))
+    }
+
+    fn tell(&self, context: u16, event: Event) {
+        if !matches!(self.contexts[usize::from(context)], ContextState::Closed) {
+            self.shared.desks[usize::from(context)].events.push(event);
+        }
+    }
+
+    fn send(&mut self, conn: ConnId, message: &Message) {
+        self.network.send(conn, &message.encode());
+    }
+
+    fn on_bytes(&mut self, id: ConnId, bytes: &[u8]) {
+        let Some(conn) = self.conns.get_mut(&id) else { return };
+        conn.reader.feed(bytes);
+        while let Some(conn) = self.conns.get_mut(&id) {
+            let handled = match (conn.reader.next(), &conn.role) {
+                (Ok(None), _) | (_, Role::Lane { .. }) => return,
+                (Err(reason), _) => Err(reason),
+                (Ok(Some(message)), Role::Dialling(_)) => self.on_answer(id, message),
+                (Ok(Some(message)), Role::Greeting(_)) => self.on_greeting(id, message),
+                (Ok(Some(message)), &Role::Session(incarnation)) => {
+                    self.on_message(incarnation, message)
+                }
+            };
+            if let Err(reason) = handled {
+                self.drop_conn(id, &reason);
+            }
+        }
+    }
+
+    /// Ends a connection, and whatever depends on it. The network calls it for one that has ended.
+    fn drop_conn(&mut self, id: ConnId, reason: &str) {
+        let Some(conn) = self.conns.remove(&id) else { return };
+        match conn.role {
+            Role::Dialling(attempt) => self.attempt_failed(attempt.peer, id, conn.remote, reason),
+            Role::Greeting(greeting) => self.refuse(id, &greeting, conn.remote, reason),
+            Role::Session(incarnation) => self.end_session(incarnation, reason),
+            Role::Lane { ticket, .. } => {
+                self.close_link(
+                    ticket,
+                    &format!("cannot open a socket to {}: {reason}", conn.remote),
+                );
+            }
+        }
+        self.network.close(id);
+    }
+
+    fn on_released(&mut self, id: ConnId, stream: TcpStream) {
+        if let Some(Conn { role: Role::Lane { ticket, bulk }, .. }) = self.conns.remove(&id) {
+            self.on_lane(ticket, bulk, stream);
+        }
+    }
+}

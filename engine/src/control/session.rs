@@ -1,0 +1,237 @@
+//! A session with one incarnation of a peer: who it is, whether it lives, and its end.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{IpAddr, SocketAddr};
+use std::time::Duration;
+
+use super::choice::Choice;
+use super::message::{Introduction, Message, Reason};
+use super::{ConnId, Control, Network, Role};
+use crate::mailbox::{Event, Known, Ticket, lock};
+use crate::{MAX_CONTEXTS, Peer};
+
+/// News of a loss waits this long, so that what is still crossing the data path arrives first.
+const GRACE: Duration = Duration::from_millis(100);
+const BEATS_A_TIMEOUT: u32 = 4;
+/// Each way of naming a peer can add a connection.
+const MOST_CONNS: usize = 64;
+
+pub(super) struct Session {
+    pub(super) known: Known,
+    /// How many contexts the peer has.
+    pub(super) contexts: u16,
+    /// We send on the first.
+    conns: Vec<ConnId>,
+    /// Where we have reached its listener.
+    pub(super) listener: Option<SocketAddr>,
+    pub(super) local_ip: Option<IpAddr>,
+    pub(super) choice: Choice,
+    /// Its links, by local and remote context.
+    pub(super) links: BTreeMap<(u16, u16), Vec<Ticket>>,
+    /// The contexts that know of it.
+    pub(super) audience: BTreeSet<u16>,
+    heard: Duration,
+    next_beat: Duration,
+    beat_every: Duration,
+}
+
+/// News of a loss, waiting out its grace.
+pub(super) struct Farewell {
+    due: Duration,
+    incarnation: u64,
+    context: u16,
+    event: Event,
+}
+
+impl<N: Network> Control<N> {
+    /// Makes an admitted connection part of its peer's session, which may be new.
+    pub(super) fn join(
+        &mut self,
+        id: ConnId,
+        them: Introduction,
+        listener: Option<SocketAddr>,
+        name: &str,
+    ) -> Result<(), String> {
+        let (incarnation, contexts) = (them.incarnation, them.tx_contexts.max(them.rx_contexts));
+        let conns = self.sessions.get(&incarnation).map_or(0, |session| session.conns.len());
+        if usize::from(contexts) > MAX_CONTEXTS || conns >= MOST_CONNS {
+            if conns == 0 {
+                lock(&self.shared.peers).forget(incarnation);
+            }
+            return Err("it has too many contexts or connections".to_owned());
+        }
+        let identity =
+            lock(&self.shared.peers).meet(incarnation, None).map_err(|error| error.to_string())?;
+        self.conns.get_mut(&id).expect("it has just spoken").role = Role::Session(incarnation);
+        let session = self.sessions.entry(incarnation).or_insert_with(|| Session {
+            known: Known {
+                identity,
+                rx_contexts: them.rx_contexts,
+                name: format!("{identity} ({name})").into(),
+            },
+            contexts,
+            conns: Vec::new(),
+            listener,
+            local_ip: self.network.local_address(id).map(|address| address.ip()),
+            choice: Choice::default(),
+            links: BTreeMap::new(),
+            audience: BTreeSet::new(),
+            heard: self.now,
+            next_beat: self.now,
+            beat_every: Duration::from_millis(them.timeout_ms.into()) / BEATS_A_TIMEOUT,
+        });
+        session.conns.push(id);
+        session.listener = session.listener.or(listener);
+        if conns == 0 {
+            self.offer_transports(incarnation);
+        }
+        Ok(())
+    }
+
+    pub(super) fn say(&mut self, incarnation: u64, message: &Message) {
+        if let Some(session) = self.sessions.get(&incarnation) {
+            self.send(session.conns[0], message);
+        }
+    }
+
+    /// Tells a context who its handle `peer` is.
+    pub(super) fn introduce(&mut self, incarnation: u64, peer: Peer, context: u16) {
+        let Some(session) = self.sessions.get_mut(&incarnation) else { return };
+        session.audience.insert(context);
+        let known = session.known.clone();
+        // It may have been removed while we dialled, and the context has then been told.
+        if lock(&self.shared.peers).get(peer).is_some() {
+            self.tell_of(incarnation, context, Event::Resolved { peer, known });
+        }
+    }
+
+    /// Tells a context something about a peer, after any older news of it.
+    pub(super) fn tell_of(&mut self, incarnation: u64, context: u16, event: Event) {
+        let is_older = |news: &Farewell| news.incarnation == incarnation && news.context == context;
+        while let Some(position) = self.farewells.iter().position(is_older) {
+            let older = self.farewells.remove(position).expect("it was just found");
+            self.tell(context, older.event);
+        }
+        self.tell(context, event);
+    }
+
+    pub(super) fn tell_after_grace(&mut self, incarnation: u64, context: u16, event: Event) {
+        self.farewells.push_back(Farewell { due: self.now + GRACE, incarnation, context, event });
+    }
+
+    pub(super) fn on_message(&mut self, incarnation: u64, message: Message) -> Result<(), String> {
+        self.sessions.get_mut(&incarnation).expect("its connection is open").heard = self.now;
+        match message {
+            Message::Heartbeat => {}
+            Message::Goodbye(reason) => return Err(reason.0),
+            Message::Transports { verbs, tcp } => self.on_transports(incarnation, verbs, tcp)?,
+            Message::Probe(offer) => self.on_probe(incarnation, &offer),
+            Message::ProbeConnected => self.on_probe_connected(incarnation),
+            Message::ProbeResult(result) => self.on_probe_result(incarnation, result),
+            Message::Link(offer) => self.on_offer(incarnation, offer)?,
+            Message::Ready { ticket, bulk } => self.on_ready(incarnation, ticket, bulk),
+            Message::CloseLink { ticket, ours, reason } => {
+                self.on_close_link(incarnation, ticket, ours, &reason.0)
+            }
+            Message::Trade { ticket, handle, key } => {
+                self.on_trade(incarnation, ticket, handle, key)
+            }
+            Message::Traded { ticket, handle, terms } => {
+                if let Some(context) = self.link_of(incarnation, ticket).map(|link| link.local) {
+                    self.tell(context, Event::Traded { handle, terms });
+                }
+            }
+            _ => return Err("it broke the control protocol".to_owned()),
+        }
+        Ok(())
+    }
+
+    /// Closes a session's connections and forgets its links.
+    fn take_session(&mut self, incarnation: u64) -> Option<Session> {
+        let session = self.sessions.remove(&incarnation)?;
+        self.probing.remove(&incarnation);
+        for id in &session.conns {
+            self.conns.remove(id);
+            self.network.close(*id);
+        }
+        session.links.values().flatten().for_each(|&ticket| _ = self.forget_link(ticket));
+        Some(session)
+    }
+
+    pub(super) fn end_session(&mut self, incarnation: u64, reason: &str) {
+        let Some(session) = self.take_session(incarnation) else { return };
+        let cause = format!("{} is lost: {reason}", session.known.name);
+        tracing::info!("{cause}");
+        let mut peers = lock(&self.shared.peers);
+        let handles = peers.handles(incarnation).to_vec();
+        let forgotten = peers.forget(incarnation);
+        drop(peers);
+        for context in session.audience {
+            for &peer in &handles {
+                self.tell_after_grace(
+                    incarnation,
+                    context,
+                    Event::PeerLost { peer, cause: cause.clone(), forgotten },
+                );
+            }
+        }
+    }
+
+    /// The user has removed a peer from the address vector.
+    pub(super) fn remove(&mut self, incarnation: Option<u64>, handles: &[Peer]) {
+        let ours = |it: &u64| {
+            self.sessions.get(it).is_some_and(|session| handles.contains(&session.known.identity))
+        };
+        if let Some(incarnation) = incarnation.filter(ours) {
+            self.say(
+                incarnation,
+                &Message::Goodbye(Reason::new("it removed us from its address vector")),
+            );
+            self.take_session(incarnation);
+        }
+        for &peer in handles {
+            if let Some(dial) = self.dials.get_mut(&peer) {
+                dial.askers.clear();
+            }
+            for context in 0..self.contexts.len() as u16 {
+                let cause = format!("{peer} was removed from the address vector");
+                self.tell_of(
+                    incarnation.unwrap_or(0),
+                    context,
+                    Event::PeerLost { peer, cause, forgotten: true },
+                );
+            }
+        }
+    }
+
+    /// Ends every session, saying why.
+    pub(super) fn leave(&mut self, reason: &str) {
+        while let Some(&incarnation) = self.sessions.keys().next() {
+            self.say(incarnation, &Message::Goodbye(Reason::new(reason)));
+            self.end_session(incarnation, "this endpoint is closing");
+        }
+    }
+
+    pub(super) fn time_sessions(&mut self) {
+        while self.farewells.front().is_some_and(|news| news.due <= self.now) {
+            let news = self.farewells.pop_front().expect("it was just seen");
+            self.tell(news.context, news.event);
+        }
+        let (timeout, mut silent) = (self.timeout(), Vec::new());
+        for (&incarnation, session) in &mut self.sessions {
+            if self.now > session.heard + timeout {
+                silent.push(incarnation);
+            } else if self.now >= session.next_beat {
+                session.next_beat = self.now + session.beat_every.saturating_sub(super::TICK);
+                self.network.send(session.conns[0], &Message::Heartbeat.encode());
+            }
+        }
+        for incarnation in silent {
+            self.say(
+                incarnation,
+                &Message::Goodbye(Reason::new(format!("it heard nothing from us for {timeout:?}"))),
+            );
+            self.end_session(incarnation, &format!("it has been silent for {timeout:?}"));
+        }
+    }
+}

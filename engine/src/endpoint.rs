@@ -1,0 +1,267 @@
+//! The endpoint: one address, its peers, its control thread, and the tokens for its contexts.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock};
+
+use weftline_topology::{Placement, Topology};
+use weftline_verbs::{Device, Library};
+
+use crate::address_vector::AddressVector;
+use crate::control::ControlThread;
+use crate::mailbox::{Command, Commands, Desk, lock};
+use crate::{
+    Address, Builder, Capability, Context, Error, ErrorKind, Peer, Result, Transport, host,
+};
+
+/// What the endpoint's handles, its contexts and its control thread all see.
+pub(crate) struct Shared {
+    pub(crate) settings: Builder,
+    pub(crate) address: Address,
+    pub(crate) namespace: u32,
+    /// Each transport, or why it cannot be used.
+    pub(crate) device: Result<Arc<Device>, String>,
+    pub(crate) tcp: Result<(), String>,
+    pub(crate) peers: Mutex<AddressVector>,
+    pub(crate) desks: Vec<Arc<Desk>>,
+    pub(crate) commands: Commands,
+    /// The control thread's clock, in milliseconds.
+    pub(crate) now_ms: AtomicU64,
+}
+
+struct Inner {
+    shared: Arc<Shared>,
+    local_addr: SocketAddr,
+    topology: Topology,
+    placement: OnceLock<Result<Placement>>,
+    taken: Vec<AtomicBool>,
+    _control: ControlThread,
+}
+
+/// One address with many contexts.
+///
+/// Clones share the endpoint, and any thread may use one. It closes when the last clone, token and
+/// context are gone.
+#[derive(Clone)]
+pub struct Endpoint(Arc<Inner>);
+
+impl Endpoint {
+    /// The default settings: one context, every transport, and a port that the kernel picks.
+    pub fn builder() -> Builder {
+        Builder::default()
+    }
+
+    pub(crate) fn open(mut settings: Builder) -> Result<Self> {
+        let topology = Topology::discover().map_err(Error::resources)?;
+        settings.verbs.near = Some(settings.listen.ip().to_canonical());
+        let (device, tcp) = open_transports(&settings)?;
+        let listener = host::listen(settings.listen)?;
+        let local_addr = listener.local_addr().map_err(Error::resources)?;
+        let namespace = host::namespace();
+        let address = host::new_address(local_addr, namespace);
+        let contexts = 0..settings.context_count();
+        let (control, shared) =
+            ControlThread::start(listener, topology.allowed(), |commands| Shared {
+                peers: Mutex::new(AddressVector::new(address.incarnation as u32)),
+                desks: contexts
+                    .clone()
+                    .map(|_| Arc::new(Desk::new(settings.holding_budget)))
+                    .collect(),
+                now_ms: AtomicU64::new(0),
+                settings,
+                address,
+                namespace,
+                device,
+                tcp,
+                commands,
+            })?;
+        let taken = contexts.map(|_| AtomicBool::new(false)).collect();
+        let placement = OnceLock::new();
+        let inner = Inner { shared, local_addr, topology, placement, taken, _control: control };
+        let endpoint = Self(Arc::new(inner));
+        if endpoint.shared().settings.cores.is_some() {
+            endpoint.placement()?;
+        }
+        Ok(endpoint)
+    }
+
+    pub(crate) fn shared(&self) -> &Arc<Shared> {
+        &self.0.shared
+    }
+
+    /// The address to give to peers. It carries the secret that admits them.
+    pub fn address(&self) -> Address {
+        self.shared().address.clone()
+    }
+
+    /// Where the endpoint listens.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.local_addr
+    }
+
+    /// How many contexts it has: the larger of the numbers of tx and rx halves.
+    pub fn contexts(&self) -> usize {
+        self.0.taken.len()
+    }
+
+    /// Adds a peer by its address. Nothing is sent until a context uses it. An endpoint that is
+    /// already known keeps its handle.
+    pub fn insert(&self, address: &Address) -> Result<Peer> {
+        lock(&self.shared().peers).insert(address)
+    }
+
+    /// Adds a peer as `name:port`, `192.0.2.7:port` or `[2001:db8::7]:port`. It must share our
+    /// [job key](Builder::job_key) or [admit anyone](Builder::admit_anyone).
+    ///
+    /// The handle belongs to the first run of the peer that it reaches. After a restart, insert the
+    /// name again.
+    pub fn insert_host(&self, host_and_port: &str) -> Result<Peer> {
+        lock(&self.shared().peers).insert_host(host_and_port)
+    }
+
+    /// Removes a peer, under every handle that names it. Its links close, and operations that wait
+    /// on it fail at each context's next polls.
+    pub fn remove(&self, peer: Peer) -> Result<()> {
+        let (incarnation, handles) = lock(&self.shared().peers).remove(peer).ok_or_else(|| {
+            Error::invalid(format!("{peer} is not in this endpoint's address vector"))
+        })?;
+        self.shared().commands.send(Command::Remove { incarnation, handles });
+        Ok(())
+    }
+
+    /// The token that opens context `index`. There is one, and it is free again if it is dropped
+    /// unopened.
+    pub fn token(&self, index: usize) -> Result<Token> {
+        let taken = self.0.taken.get(index).ok_or_else(|| {
+            Error::invalid(format!(
+                "there is no context {index}: the endpoint has {}",
+                self.contexts()
+            ))
+        })?;
+        if taken.swap(true, Ordering::AcqRel) {
+            return Err(Error::invalid(format!(
+                "context {index} was already taken; each opens once"
+            )));
+        }
+        Ok(Token { endpoint: self.clone(), index, opened: false })
+    }
+
+    /// The CPU for each context when it is pinned. The first call chooses them, and keeps other
+    /// Weftline processes on this host off them.
+    pub fn cores(&self) -> Result<&[usize]> {
+        self.placement().map(Placement::cpus)
+    }
+
+    /// What is wrong with those CPUs, such as having to share them. It is logged too.
+    pub fn placement_warnings(&self) -> Result<&[String]> {
+        self.placement().map(Placement::warnings)
+    }
+
+    fn placement(&self) -> Result<&Placement> {
+        let (shared, topology) = (self.shared(), &self.0.topology);
+        let place = || {
+            let near = match &shared.device {
+                Ok(device) => topology.node_of_rdma_device(&device.port().device),
+                Err(_) => host::interface_with(shared.address.ips[0])
+                    .and_then(|name| topology.node_of_interface(&name)),
+            };
+            let named = shared.settings.cores.as_deref();
+            let placement = topology.place(self.contexts(), near, named).map_err(Error::invalid)?;
+            shared.commands.send(Command::Confine(placement.spare().to_vec()));
+            Ok(placement)
+        };
+        self.0.placement.get_or_init(place).as_ref().map_err(Error::clone)
+    }
+}
+
+type Transports = (Result<Arc<Device>, String>, Result<(), String>);
+
+/// Opens what the settings allow, and checks the capabilities against it.
+fn open_transports(settings: &Builder) -> Result<Transports> {
+    let allowed = |transport| match settings.transports.contains(&transport) {
+        true => Ok(()),
+        false => Err("the endpoint's settings do not allow it".to_owned()),
+    };
+    let unsupported = |text: String| Err(Error::new(ErrorKind::Unsupported, text));
+    let choice = &settings.verbs;
+    let device = allowed(Transport::Verbs).and_then(|()| {
+        let device = Library::system().and_then(|library| Device::open(library, choice));
+        device.map_err(|error| error.to_string())
+    });
+    let mut tcp = allowed(Transport::Tcp)
+        .and_then(|()| weftline_uring::probe().map_err(|error| error.to_string()));
+    for capability in &settings.capabilities {
+        let obstacle = match (capability, &device) {
+            (Capability::Send | Capability::Rma, _) if settings.tx_contexts == 0 => {
+                "it needs a tx context"
+            }
+            (Capability::Receive | Capability::RmaTarget, _) if settings.rx_contexts == 0 => {
+                "it needs an rx context"
+            }
+            (Capability::NativeRma, Err(reason)) => &format!("it needs verbs, but {reason}"),
+            (Capability::NativeRma, Ok(_)) => {
+                tcp = Err("the endpoint requires NativeRma".to_owned());
+                continue;
+            }
+            _ => continue,
+        };
+        return unsupported(format!("the capability {capability:?} cannot be met: {obstacle}"));
+    }
+    let named = choice.device.is_some() || choice.port.is_some() || choice.gid_index.is_some();
+    match (&device, &tcp) {
+        (Err(verbs), _) if named || allowed(Transport::Tcp).is_err() => {
+            unsupported(format!("cannot use verbs: {verbs}"))
+        }
+        (Err(verbs), Err(tcp)) => unsupported(format!("cannot use TCP ({tcp}) or verbs ({verbs})")),
+        _ => Ok((device, tcp)),
+    }
+}
+
+impl fmt::Debug for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Endpoint").field("local_addr", &self.0.local_addr).finish_non_exhaustive()
+    }
+}
+
+/// The right to open one context. Send it to the thread that will use the context.
+#[derive(Debug)]
+pub struct Token {
+    endpoint: Endpoint,
+    index: usize,
+    opened: bool,
+}
+
+impl Token {
+    /// The context's index.
+    pub fn index(&self) -> usize {
+        self.index
+    }
+
+    /// Opens the context on this thread, with its memory on the NUMA node where the thread is
+    /// running. Pin the thread first, or use [`open_pinned`](Self::open_pinned).
+    pub fn open(self) -> Result<Context> {
+        self.open_with(false)
+    }
+
+    /// Pins this thread to the context's [core](Endpoint::cores), and then opens the context.
+    pub fn open_pinned(self) -> Result<Context> {
+        let placement = self.endpoint.placement()?;
+        weftline_topology::pin_current_thread(placement.cpus()[self.index])
+            .map_err(Error::resources)?;
+        let crowded = placement.is_crowded();
+        self.open_with(crowded)
+    }
+
+    fn open_with(mut self, crowded: bool) -> Result<Context> {
+        let context = Context::open(self.endpoint.clone(), self.index, crowded)?;
+        self.opened = true;
+        Ok(context)
+    }
+}
+
+impl Drop for Token {
+    fn drop(&mut self) {
+        self.endpoint.0.taken[self.index].store(self.opened, Ordering::Release);
+    }
+}

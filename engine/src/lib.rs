@@ -1,0 +1,63 @@
+//! Tagged messages and remote memory access between processes, over RDMA or, without it, TCP.
+//!
+//! An [`Endpoint`] is one address with many [`Context`]s. A context belongs to one thread, which
+//! posts operations to it and polls it for their [`Completion`]s. A buffer moves into its operation
+//! and comes back with the completion, so it cannot be touched while the NIC or the kernel has it.
+//!
+//! ```
+//! use std::time::Duration;
+//! use weftline::{Endpoint, Tag};
+//!
+//! let endpoint = Endpoint::builder().listen(([127, 0, 0, 1], 0)).open()?;
+//! let myself = endpoint.insert(&endpoint.address())?;
+//! let mut context = endpoint.token(0)?.open()?;
+//!
+//! let receive = context.recv(Tag(7), vec![0; 64]).post()?;
+//! context.send(myself, b"hello".to_vec()).tag(Tag(7)).post()?;
+//! let completion = context.wait(receive, Duration::from_secs(10))?.ok()?;
+//! assert_eq!(completion.data(), b"hello");
+//! # Ok::<(), weftline::Error>(())
+//! ```
+
+#![deny(unsafe_code)]
+
+mod address;
+mod address_vector;
+mod builder;
+mod completion;
+mod context;
+mod control;
+mod endpoint;
+mod error;
+mod host;
+mod mailbox;
+#[allow(unsafe_code)]
+mod memory;
+mod peer;
+#[forbid(unsafe_code)]
+mod protocol;
+mod slab;
+mod tag;
+mod threads;
+mod window;
+#[allow(unsafe_code)]
+mod wires;
+
+pub use address::Address;
+pub use builder::{Builder, Capability};
+pub use completion::{Completion, Kind, Level, Request};
+pub use context::{Claim, Context, Envelope, RecvOp, RmaOp, SendOp};
+pub use endpoint::{Endpoint, Token};
+pub use error::{Error, ErrorKind, Refused, Result};
+pub use memory::{Buffer, Memory, Payload, Pool, SharedBuffer};
+pub use peer::{LinkInfo, Peer, Target, Transport};
+pub use tag::{Filter, Tag, TagFormat};
+pub use threads::{Stop, Threads};
+pub use window::{RemoteWindow, Rights, Window, WindowInfo, WindowKey};
+
+/// The longest message that is sent at once, and the longest that can be injected. A longer one is
+/// announced, and moves when a receive matches it.
+pub const EAGER_LIMIT: usize = 8192;
+
+/// The most tx or rx contexts that an endpoint can have.
+pub const MAX_CONTEXTS: usize = 1024;

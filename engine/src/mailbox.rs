@@ -1,0 +1,185 @@
+//! What contexts and the control thread say to each other. None of it is per message.
+//!
+//! A context sends at most a few commands for each peer, link and window that it has. The control
+//! thread refuses new links to a context that has [`MAX_UNREAD`] events unread.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::{SocketAddr, TcpStream};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crossbeam_queue::SegQueue;
+use weftline_verbs::{QueuePair, Queues};
+
+use crate::protocol::Budget;
+use crate::window::Terms;
+use crate::{LinkInfo, Peer};
+
+pub(crate) const MAX_UNREAD: usize = 1 << 16;
+
+/// One end's name for a link. It is random, and admits the link's sockets.
+pub(crate) type Ticket = u128;
+
+/// No invariant spans a panic under one of our locks, so poisoning is ignored.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// To the control thread.
+pub(crate) enum Command {
+    /// The context is open, with its queues or the reason that it has no verbs.
+    Opened {
+        context: u16,
+        queues: Result<Arc<Queues>, String>,
+    },
+    Closed {
+        context: u16,
+    },
+    /// Find out who this is. The answer is `Resolved` or `PeerLost`.
+    Resolve {
+        context: u16,
+        peer: Peer,
+    },
+    /// The answer is `LinkOpen` and `LinkReady`, or `LinkRefused`.
+    Link {
+        context: u16,
+        identity: Peer,
+        remote: u16,
+    },
+    BulkLane {
+        ticket: Ticket,
+    },
+    CloseLink {
+        ticket: Ticket,
+        reason: String,
+    },
+    /// The answer is `Traded`, unless the link is lost first.
+    Trade {
+        ticket: Ticket,
+        handle: u64,
+        key: u64,
+    },
+    Remove {
+        incarnation: Option<u64>,
+        handles: Vec<Peer>,
+    },
+    /// A name lookup has ended.
+    Found {
+        peer: Peer,
+        addresses: Result<Vec<SocketAddr>, String>,
+    },
+    /// Keep the control thread to these CPUs.
+    Confine(Vec<usize>),
+    Stop,
+}
+
+/// Who a peer is.
+#[derive(Clone)]
+pub(crate) struct Known {
+    pub(crate) identity: Peer,
+    pub(crate) rx_contexts: u16,
+    /// For messages: `peer 3 (host:port)`.
+    pub(crate) name: Arc<str>,
+}
+
+pub(crate) enum Connection {
+    Tcp(TcpStream),
+    Rc(QueuePair),
+}
+
+/// A link that is ready to receive.
+pub(crate) struct OpenLink {
+    pub(crate) peer: Known,
+    pub(crate) remote: u16,
+    pub(crate) ticket: Ticket,
+    pub(crate) connection: Connection,
+    pub(crate) info: LinkInfo,
+    /// The holding credit that the peer has given us, and that we have given it.
+    pub(crate) credit: u32,
+    pub(crate) granted: u32,
+}
+
+/// To a context.
+pub(crate) enum Event {
+    Resolved {
+        peer: Peer,
+        known: Known,
+    },
+    /// If `forgotten`, the handle has left the address vector.
+    PeerLost {
+        peer: Peer,
+        cause: String,
+        forgotten: bool,
+    },
+    LinkOpen(Box<OpenLink>),
+    /// The other end is ready to receive too.
+    LinkReady {
+        ticket: Ticket,
+    },
+    LinkLost {
+        ticket: Ticket,
+        reason: String,
+    },
+    /// A link that was asked for will not open.
+    LinkRefused {
+        identity: Peer,
+        remote: u16,
+        reason: String,
+    },
+    BulkLane {
+        ticket: Ticket,
+        stream: TcpStream,
+    },
+    Traded {
+        handle: u64,
+        terms: Option<Terms>,
+    },
+    /// The user dropped a window's handle.
+    WindowDropped {
+        key: u64,
+    },
+}
+
+/// A window, as the control thread offers it to origins.
+pub(crate) struct Listing {
+    pub(crate) terms: Terms,
+    /// The links whose origins have traded its key.
+    pub(crate) holders: BTreeSet<Ticket>,
+}
+
+/// What one context shares with the control thread, on cache lines of its own.
+#[repr(align(128))]
+pub(crate) struct Desk {
+    pub(crate) events: SegQueue<Event>,
+    pub(crate) budget: Budget,
+    pub(crate) windows: Mutex<BTreeMap<u64, Listing>>,
+}
+
+impl Desk {
+    pub(crate) fn new(holding_budget: usize) -> Self {
+        Self {
+            events: SegQueue::new(),
+            budget: Budget::new(holding_budget),
+            windows: Mutex::default(),
+        }
+    }
+}
+
+/// The control thread's mailbox.
+#[derive(Clone)]
+pub(crate) struct Commands(Arc<(SegQueue<Command>, mio::Waker)>);
+
+impl Commands {
+    pub(crate) fn new(waker: mio::Waker) -> Self {
+        Self(Arc::new((SegQueue::new(), waker)))
+    }
+
+    pub(crate) fn send(&self, command: Command) {
+        self.0.0.push(command);
+        // If the wake-up fails, the thread's next tick finds the command.
+        let _ = self.0.1.wake();
+    }
+
+    pub(crate) fn next(&self) -> Option<Command> {
+        self.0.0.pop()
+    }
+}

@@ -1,0 +1,157 @@
+//! Owned and shared buffers.
+
+use std::fmt;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use weftline_verbs::Region;
+
+use super::pool::Slabs;
+use crate::{Error, Result};
+
+pub(super) enum Owner {
+    Vec { capacity: usize },
+    Pool(Arc<Slabs>),
+    Caller,
+}
+
+/// Bytes with one owner. It moves into an operation, and comes back with its completion or refusal.
+///
+/// An operation uses the buffer's whole length. A buffer from a [`Pool`](crate::Pool) is registered
+/// and on the context's node, and goes back to the pool when dropped. One made from a `Vec` costs
+/// verbs a copy, or above 8 KiB a registration, each time that it is used.
+pub struct Buffer {
+    pub(super) start: NonNull<u8>,
+    pub(super) len: usize,
+    /// All of these bytes are initialised.
+    pub(super) capacity: usize,
+    pub(super) owner: Owner,
+}
+
+// SAFETY: the buffer owns its bytes as a `Vec` does, and its pool is thread-safe.
+unsafe impl Send for Buffer {}
+// SAFETY: as above.
+unsafe impl Sync for Buffer {}
+
+impl Buffer {
+    /// A buffer over memory that the caller manages.
+    ///
+    /// # Safety
+    ///
+    /// `start` must be valid for reads and writes of `len` initialised bytes, which nothing else
+    /// may use, until the buffer is dropped. If a context is forgotten, or warns that it leaked its
+    /// buffers, that is for ever.
+    pub unsafe fn from_raw(start: NonNull<u8>, len: usize) -> Self {
+        Self { start, len, capacity: len, owner: Owner::Caller }
+    }
+
+    /// The most that [`set_len`](Self::set_len) accepts: the length that the buffer was made with.
+    #[inline]
+    pub fn capacity(&self) -> usize {
+        self.capacity
+    }
+
+    /// Changes how much of the buffer is in use. The bytes stay as they are.
+    #[inline]
+    pub fn set_len(&mut self, len: usize) -> Result<()> {
+        if len > self.capacity {
+            let text = format!("{len} bytes do not fit in a buffer of {}", self.capacity);
+            return Err(Error::invalid(text));
+        }
+        self.len = len;
+        Ok(())
+    }
+
+    /// The bytes in use, as a `Vec`: the very one that the buffer was made from, or else a copy.
+    pub fn into_vec(mut self) -> Vec<u8> {
+        self.take_vec().unwrap_or_else(|| self.to_vec())
+    }
+
+    #[inline]
+    fn take_vec(&mut self) -> Option<Vec<u8>> {
+        let Owner::Vec { capacity } = self.owner else { return None };
+        self.owner = Owner::Caller;
+        // SAFETY: these are the parts of the original `Vec`, and the buffer no longer owns them.
+        Some(unsafe { Vec::from_raw_parts(self.start.as_ptr(), self.len, capacity) })
+    }
+
+    #[inline]
+    pub(super) fn region(&self) -> Option<&Region> {
+        match &self.owner {
+            Owner::Pool(slabs) => slabs.region.as_ref(),
+            _ => None,
+        }
+    }
+}
+
+impl Drop for Buffer {
+    #[inline]
+    fn drop(&mut self) {
+        match &self.owner {
+            Owner::Pool(slabs) => slabs.put_back(self.start),
+            _ => drop(self.take_vec()),
+        }
+    }
+}
+
+impl From<Vec<u8>> for Buffer {
+    #[inline]
+    fn from(bytes: Vec<u8>) -> Self {
+        let mut bytes = ManuallyDrop::new(bytes);
+        let start = NonNull::new(bytes.as_mut_ptr()).expect("a Vec's pointer is never null");
+        let owner = Owner::Vec { capacity: bytes.capacity() };
+        Self { start, len: bytes.len(), capacity: bytes.len(), owner }
+    }
+}
+
+impl Deref for Buffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        // SAFETY: the bytes are initialised and ours. While a transport has them, the buffer is
+        // locked away in its loan.
+        unsafe { std::slice::from_raw_parts(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl DerefMut for Buffer {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut [u8] {
+        // SAFETY: as above.
+        unsafe { std::slice::from_raw_parts_mut(self.start.as_ptr(), self.len) }
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer").field("len", &self.len).finish_non_exhaustive()
+    }
+}
+
+/// Read-only bytes that many sends and writes may hold at once. Clones share them.
+#[derive(Clone, Debug)]
+pub struct SharedBuffer(pub(super) Arc<Buffer>);
+
+impl SharedBuffer {
+    /// Shares a buffer.
+    pub fn new(buffer: impl Into<Buffer>) -> Self {
+        Self(Arc::new(buffer.into()))
+    }
+
+    /// The buffer, if no clone and no operation holds it.
+    pub fn into_buffer(self) -> Result<Buffer, Self> {
+        Arc::try_unwrap(self.0).map_err(Self)
+    }
+}
+
+impl Deref for SharedBuffer {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        &self.0
+    }
+}

@@ -1,0 +1,16 @@
+//! Who owns which bytes.
+//!
+//! A [`Buffer`] has one owner, and moves into an operation. A [`SharedBuffer`] is read-only.
+//! [`Memory`] may change at any time, so it is only copied in and out. Each is an address, a length
+//! and whatever keeps them valid, and that address stays put when the value moves.
+
+mod buffer;
+mod exposed;
+mod payload;
+mod pool;
+
+pub use buffer::{Buffer, SharedBuffer};
+pub(crate) use exposed::Exposed;
+pub use exposed::Memory;
+pub use payload::Payload;
+pub use pool::Pool;

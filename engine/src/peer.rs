@@ -1,0 +1,100 @@
+//! Names for the other end: a peer, one of its contexts, and the link that reaches it.
+
+use std::fmt;
+use std::num::NonZeroU32;
+
+/// A handle for an entry of an endpoint's address vector. It stands for one run of one remote
+/// endpoint, and is never used again for another.
+#[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Peer {
+    pub(crate) serial: NonZeroU32,
+    /// Tells one endpoint's handles from another's.
+    pub(crate) owner: u32,
+}
+
+impl Peer {
+    /// The peer's rx context `index`, rather than the default one.
+    #[inline]
+    pub fn context(self, index: usize) -> Target {
+        Target { peer: self, context: Some(index.try_into().unwrap_or(u16::MAX)) }
+    }
+}
+
+impl fmt::Display for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "peer {}", self.serial)
+    }
+}
+
+impl fmt::Debug for Peer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+/// One context of a peer: where a message goes, or where it came from.
+///
+/// A bare [`Peer`] converts to the default: tx context i sends to rx context i mod M.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Target {
+    pub(crate) peer: Peer,
+    pub(crate) context: Option<u16>,
+}
+
+impl Target {
+    /// The peer.
+    #[inline]
+    pub fn peer(self) -> Peer {
+        self.peer
+    }
+
+    /// The context's index, or `None` for the default.
+    #[inline]
+    pub fn context(self) -> Option<usize> {
+        self.context.map(usize::from)
+    }
+}
+
+impl From<Peer> for Target {
+    #[inline]
+    fn from(peer: Peer) -> Self {
+        Self { peer, context: None }
+    }
+}
+
+/// A way to reach a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Transport {
+    /// RC queue pairs, on InfiniBand or RoCE.
+    Verbs,
+    /// TCP, on io_uring.
+    Tcp,
+}
+
+impl fmt::Display for Transport {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Verbs => "verbs",
+            Self::Tcp => "tcp",
+        })
+    }
+}
+
+/// How a link reaches its peer.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct LinkInfo {
+    /// The context at the other end, under the handle that its messages carry as their source.
+    pub target: Target,
+    /// The transport, which the link keeps for life.
+    pub transport: Transport,
+    /// Each better transport, and why it was passed over.
+    pub passed_over: Vec<(Transport, String)>,
+    /// The RDMA device, on verbs.
+    pub device: Option<String>,
+    /// The index of the local GID, on verbs.
+    pub gid_index: Option<u8>,
+    /// The path's MTU in bytes, on verbs.
+    pub mtu: Option<u32>,
+}

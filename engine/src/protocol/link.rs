@@ -1,0 +1,188 @@
+//! The protocol's state for one link.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::Violation;
+use super::credit::Account;
+use super::wire::Frame;
+use crate::mailbox::Ticket;
+use crate::wires::{Wire, Wires};
+use crate::{LinkInfo, Memory, Target};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum State {
+    /// Who the peer is, and so which link this is, is not known yet.
+    Resolving,
+    Connecting,
+    /// It can receive and answer, but the other end may not be ready.
+    Open,
+    Up,
+    /// It is delivering what it still has.
+    Ending,
+}
+
+/// Something that this side owes, in the order that it became due.
+pub(super) enum Reply {
+    Frame(Frame),
+    /// Read the message that this receive has matched.
+    Fetch {
+        receive: u32,
+    },
+    /// Send `len` bytes of this announced message.
+    Push {
+        op: u32,
+        receive: u64,
+        len: usize,
+    },
+    /// Take the next bytes of the bulk stream, for this receive, this read or this write.
+    PullMessage {
+        receive: u32,
+    },
+    PullRead {
+        op: u32,
+    },
+    PullWrite {
+        op: u64,
+        to: Memory,
+    },
+    /// Answer a read.
+    Data {
+        op: u64,
+        from: Memory,
+    },
+}
+
+pub(super) struct Link {
+    pub(super) state: State,
+    pub(super) wire: Wire,
+    /// The other end. Unless resolving, it names the peer's identity and a context.
+    pub(super) target: Target,
+    /// Frames sent and handled, which wrap.
+    pub(super) sent: u32,
+    pub(super) received: u32,
+    pub(super) ack_wanted: bool,
+    /// Whether the transport has frames or work that have not been submitted.
+    pub(super) unsubmitted: bool,
+    /// Whether a post of the user's is among them.
+    pub(super) deferred: bool,
+    pub(super) listed: bool,
+    /// The last round in which it was busy.
+    pub(super) busy_in: u32,
+
+    /// The holding credit that this side may spend.
+    pub(super) credit: usize,
+    /// Messages that were accepted before the link was up, and have not had their credit.
+    pub(super) unpaid: usize,
+    pub(super) account: Account,
+
+    /// Accepted operations that have not started, in order.
+    pub(super) waiting: VecDeque<u32>,
+    /// Unpaid messages that have stepped aside so that RMA can pass.
+    pub(super) starved: VecDeque<u32>,
+    /// Operations that end when the frame with their number has reached the peer's host.
+    pub(super) in_transit: VecDeque<(u32, u32)>,
+    pub(super) replies: VecDeque<Reply>,
+    /// The peer's bulk accesses that are with the transport.
+    pub(super) serving: usize,
+
+    pub(super) violation: Option<Violation>,
+    pub(super) names: Vec<Target>,
+    pub(super) peer_name: Arc<str>,
+    pub(super) ticket: Option<Ticket>,
+    pub(super) info: Option<Box<LinkInfo>>,
+    /// The sentence that its operations' errors start with, once it is ending.
+    pub(super) cause: String,
+}
+
+impl Link {
+    pub(super) fn new(state: State, target: Target, peer_name: Arc<str>) -> Self {
+        Self {
+            state,
+            wire: Wire::NONE,
+            target,
+            sent: 0,
+            received: 0,
+            ack_wanted: false,
+            unsubmitted: false,
+            deferred: false,
+            listed: false,
+            busy_in: 0,
+            credit: 0,
+            unpaid: 0,
+            account: Account::default(),
+            waiting: VecDeque::new(),
+            starved: VecDeque::new(),
+            in_transit: VecDeque::new(),
+            replies: VecDeque::new(),
+            serving: 0,
+            violation: None,
+            names: Vec::new(),
+            peer_name,
+            ticket: None,
+            info: None,
+            cause: String::new(),
+        }
+    }
+
+    pub(super) fn is_ending(&self) -> bool {
+        self.state == State::Ending
+    }
+
+    /// Whether a new operation may start without overtaking another.
+    #[inline]
+    pub(super) fn is_clear(&self) -> bool {
+        self.state == State::Up && self.waiting.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn owes_ack(&self) -> bool {
+        self.ack_wanted || self.account.owed > 0
+    }
+
+    pub(super) fn has_output(&self) -> bool {
+        let queued = self.waiting.len() + self.starved.len() + self.replies.len();
+        queued > 0 || self.unsubmitted || self.owes_ack()
+    }
+
+    /// Writes the acknowledgement that is owed. Returns whether there was room.
+    #[inline]
+    pub(super) fn acknowledge(&mut self, wires: &mut Wires) -> bool {
+        let frame = Frame::Ack { frames: self.received, credit: self.account.owed as u32 };
+        let written = self.put(wires, frame, 0, false).is_some();
+        if written {
+            (self.ack_wanted, self.account.owed) = (false, 0);
+        }
+        written
+    }
+
+    /// Writes a frame, behind any acknowledgement that is owed, and returns its payload's space.
+    /// It is then the link's `sent`-th frame.
+    #[inline(always)]
+    pub(super) fn write<'w>(
+        &mut self,
+        wires: &'w mut Wires,
+        frame: Frame,
+        payload_len: usize,
+        awaited: bool,
+    ) -> Option<&'w mut [u8]> {
+        if self.owes_ack() && !self.acknowledge(wires) {
+            return None;
+        }
+        self.put(wires, frame, payload_len, awaited)
+    }
+
+    #[inline(always)]
+    fn put<'w>(
+        &mut self,
+        wires: &'w mut Wires,
+        frame: Frame,
+        payload_len: usize,
+        awaited: bool,
+    ) -> Option<&'w mut [u8]> {
+        let space = wires.frame(self.wire, frame.len() + payload_len, awaited)?;
+        self.sent = self.sent.wrapping_add(1);
+        self.unsubmitted = true;
+        Some(frame.encode(space))
+    }
+}

@@ -1,0 +1,338 @@
+//! Hashed matching of messages and receives.
+//!
+//! A filter's *shape* is its mask, and whether it names a tag and a source. Among filters of one
+//! shape a message matches exactly one key, so a match costs one lookup for each shape in use,
+//! however many receives or messages wait. Entries are named by the caller's slab indices.
+
+use std::collections::hash_map::Entry;
+
+use foldhash::HashMap;
+
+use crate::{Filter, Peer, Tag};
+
+const NONE: u32 = u32::MAX;
+/// Unmatched messages are indexed for this many shapes. Another shape's index replaces the oldest.
+const INDEXES: usize = 8;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Shape {
+    ignore: u64,
+    tagged: bool,
+    sourced: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Key {
+    shape: Shape,
+    tag: u64,
+    source: Option<Peer>,
+}
+
+impl std::hash::Hash for Key {
+    #[inline]
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        let source = self.source.map_or(0, |peer| u64::from(peer.serial.get()));
+        state.write_u128(u128::from(self.shape.ignore ^ source) << 64 | u128::from(self.tag));
+    }
+}
+
+impl Key {
+    #[inline]
+    fn of(filter: Filter) -> Self {
+        let ignore = filter.tag.map_or(0, |_| filter.ignore);
+        let shape =
+            Shape { ignore, tagged: filter.tag.is_some(), sourced: filter.source.is_some() };
+        Self { shape, tag: filter.tag.map_or(0, |tag| tag.0 & !ignore), source: filter.source }
+    }
+}
+
+impl Shape {
+    /// The key of the filters of this shape that take the message, if any can.
+    #[inline]
+    fn key(self, source: Peer, tag: Option<Tag>) -> Option<Key> {
+        (self.tagged == tag.is_some()).then(|| Key {
+            shape: self,
+            tag: tag.map_or(0, |tag| tag.0 & !self.ignore),
+            source: self.sourced.then_some(source),
+        })
+    }
+}
+
+#[inline]
+fn set<T: Copy>(table: &mut Vec<T>, index: u32, value: T) {
+    if table.len() <= index as usize {
+        table.resize(index as usize + 1, value);
+    }
+    table[index as usize] = value;
+}
+
+/// A queue of entries for each key, doubly linked so that any entry can leave.
+#[derive(Default)]
+struct Lists {
+    ends: HashMap<Key, (u32, u32)>,
+    /// Each entry's previous and next.
+    neighbours: Vec<(u32, u32)>,
+}
+
+impl Lists {
+    #[inline]
+    fn first(&self, key: &Key) -> Option<u32> {
+        self.ends.get(key).map(|&(first, _)| first)
+    }
+
+    #[inline]
+    fn push(&mut self, key: Key, index: u32) {
+        let (_, last) = self.ends.entry(key).or_insert((index, NONE));
+        let previous = std::mem::replace(last, index);
+        set(&mut self.neighbours, index, (previous, NONE));
+        if previous != NONE {
+            self.neighbours[previous as usize].1 = index;
+        }
+    }
+
+    #[inline]
+    fn remove(&mut self, key: Key, index: u32) {
+        let (previous, next) = self.neighbours[index as usize];
+        if previous != NONE {
+            self.neighbours[previous as usize].1 = next;
+        }
+        if next != NONE {
+            self.neighbours[next as usize].0 = previous;
+        }
+        if (previous == NONE || next == NONE)
+            && let Entry::Occupied(mut ends) = self.ends.entry(key)
+        {
+            match (previous, next) {
+                (NONE, NONE) => _ = ends.remove(),
+                (NONE, _) => ends.get_mut().0 = next,
+                _ => ends.get_mut().1 = previous,
+            }
+        }
+    }
+}
+
+/// Receives that wait for a message.
+#[derive(Default)]
+pub(super) struct Posted {
+    lists: Lists,
+    /// The shapes in use, and how many receives have each.
+    shapes: Vec<(Shape, usize)>,
+    /// When each receive was posted.
+    order: Vec<u64>,
+    clock: u64,
+}
+
+impl Posted {
+    #[inline]
+    pub(super) fn insert(&mut self, index: u32, filter: Filter) {
+        let key = Key::of(filter);
+        match self.shapes.iter_mut().find(|(shape, _)| *shape == key.shape) {
+            Some((_, count)) => *count += 1,
+            None => self.shapes.push((key.shape, 1)),
+        }
+        self.clock += 1;
+        set(&mut self.order, index, self.clock);
+        self.lists.push(key, index);
+    }
+
+    /// Removes and returns the oldest receive that takes the message.
+    #[inline]
+    pub(super) fn take(&mut self, source: Peer, tag: Option<Tag>) -> Option<u32> {
+        let keys = self.shapes.iter().filter_map(|(shape, _)| shape.key(source, tag));
+        let candidates = keys.filter_map(|key| Some((self.lists.first(&key)?, key)));
+        let (index, key) = candidates.min_by_key(|&(index, _)| self.order(index))?;
+        self.unlink(index, key);
+        Some(index)
+    }
+
+    pub(super) fn remove(&mut self, index: u32, filter: Filter) {
+        self.unlink(index, Key::of(filter));
+    }
+
+    #[inline]
+    pub(super) fn order(&self, index: u32) -> u64 {
+        self.order[index as usize]
+    }
+
+    #[inline]
+    fn unlink(&mut self, index: u32, key: Key) {
+        self.lists.remove(key, index);
+        let position = self.shapes.iter().position(|(shape, _)| *shape == key.shape);
+        let position = position.expect("a posted receive's shape is listed");
+        self.shapes[position].1 -= 1;
+        if self.shapes[position].1 == 0 {
+            self.shapes.swap_remove(position);
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+struct Arrival {
+    order: u64,
+    source: Peer,
+    tag: Option<Tag>,
+}
+
+/// Messages that wait for a receive.
+#[derive(Default)]
+pub(super) struct Unexpected {
+    arrivals: Vec<Option<Arrival>>,
+    count: usize,
+    clock: u64,
+    /// The messages by key, for each shape that has been asked for, the latest first.
+    indexes: Vec<(Shape, Lists)>,
+    sorting: Vec<(u64, u32, Key)>,
+}
+
+impl Unexpected {
+    pub(super) fn len(&self) -> usize {
+        self.count
+    }
+
+    #[inline]
+    pub(super) fn insert(&mut self, index: u32, source: Peer, tag: Option<Tag>) {
+        self.clock += 1;
+        self.count += 1;
+        if self.arrivals.len() <= index as usize {
+            self.arrivals.resize(index as usize + 1, None);
+        }
+        self.arrivals[index as usize] = Some(Arrival { order: self.clock, source, tag });
+        for (shape, lists) in &mut self.indexes {
+            if let Some(key) = shape.key(source, tag) {
+                lists.push(key, index);
+            }
+        }
+    }
+
+    /// The oldest message that passes `filter`.
+    #[inline]
+    pub(super) fn find(&mut self, filter: Filter) -> Option<u32> {
+        if self.count == 0 {
+            return None;
+        }
+        let key = Key::of(filter);
+        let position = self.indexes.iter().position(|(shape, _)| *shape == key.shape);
+        let position = position.unwrap_or_else(|| self.build_index(key.shape));
+        if position > 0 {
+            self.indexes[..=position].rotate_right(1);
+        }
+        self.indexes[0].1.first(&key)
+    }
+
+    #[inline]
+    pub(super) fn remove(&mut self, index: u32) {
+        let arrival = self.arrivals[index as usize].take().expect("the message is waiting");
+        self.count -= 1;
+        for (shape, lists) in &mut self.indexes {
+            if let Some(key) = shape.key(arrival.source, arrival.tag) {
+                lists.remove(key, index);
+            }
+        }
+    }
+
+    #[cold]
+    fn build_index(&mut self, shape: Shape) -> usize {
+        let reused = if self.indexes.len() == INDEXES { self.indexes.pop() } else { None };
+        let mut lists = reused.map(|(_, lists)| lists).unwrap_or_default();
+        lists.ends.clear();
+        self.sorting.extend((0..).zip(&self.arrivals).filter_map(|(index, arrival)| {
+            let Arrival { order, source, tag } = (*arrival)?;
+            Some((order, index, shape.key(source, tag)?))
+        }));
+        self.sorting.sort_unstable_by_key(|&(order, ..)| order);
+        self.sorting.drain(..).for_each(|(_, index, key)| lists.push(key, index));
+        self.indexes.push((shape, lists));
+        self.indexes.len() - 1
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::slab::Slab;
+
+    #[derive(Clone, Debug)]
+    enum Step {
+        Post(Filter),
+        Peek(Filter),
+        Arrive(Peer, Option<Tag>),
+        Cancel(usize),
+    }
+
+    fn step() -> impl Strategy<Value = Step> {
+        let peer = || (1..4_u32).prop_map(|n| Peer { serial: n.try_into().unwrap(), owner: 0 });
+        let tag = || prop::option::weighted(0.85, (0..16_u64).prop_map(|n| Tag(n << 60 | n)));
+        let mask = (0..16_u64).prop_map(|n| if n == 15 { u64::MAX } else { n << 60 | n });
+        let filter = (tag(), mask, prop::option::of(peer()))
+            .prop_map(|(tag, ignore, source)| Filter { tag, ignore, source });
+        prop_oneof![
+            4 => filter.clone().prop_map(Step::Post),
+            1 => filter.prop_map(Step::Peek),
+            4 => (peer(), tag()).prop_map(|(source, tag)| Step::Arrive(source, tag)),
+            1 => any::<usize>().prop_map(Step::Cancel),
+        ]
+    }
+
+    /// The rule, as the docs state it.
+    fn passes(filter: &Filter, source: Peer, tag: Option<Tag>) -> bool {
+        let tags_agree = match (filter.tag, tag) {
+            (Some(wanted), Some(tag)) => (wanted.0 ^ tag.0) & !filter.ignore == 0,
+            (wanted, tag) => wanted == tag,
+        };
+        tags_agree && filter.source.is_none_or(|wanted| wanted == source)
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+        #[test]
+        fn the_matcher_agrees_with_two_plain_lists(steps in prop::collection::vec(step(), 0..400)) {
+            let (mut posted, mut unexpected) = (Posted::default(), Unexpected::default());
+            let (mut receive_ids, mut message_ids) = (Slab::default(), Slab::default());
+            let mut receives: Vec<(u32, Filter)> = Vec::new();
+            let mut messages: Vec<(u32, Peer, Option<Tag>)> = Vec::new();
+            for step in steps {
+                match step {
+                    Step::Post(filter) | Step::Peek(filter) => {
+                        let at = messages.iter().position(|&(_, source, tag)| passes(&filter, source, tag));
+                        prop_assert_eq!(unexpected.find(filter), at.map(|at| messages[at].0));
+                        match (step, at) {
+                            (Step::Peek(_), _) => {}
+                            (_, Some(at)) => {
+                                let (index, ..) = messages.remove(at);
+                                unexpected.remove(index);
+                                message_ids.remove(index);
+                            }
+                            (_, None) => {
+                                let index = receive_ids.insert(());
+                                posted.insert(index, filter);
+                                receives.push((index, filter));
+                            }
+                        }
+                    }
+                    Step::Arrive(source, tag) => {
+                        let at = receives.iter().position(|(_, filter)| passes(filter, source, tag));
+                        prop_assert_eq!(posted.take(source, tag), at.map(|at| receives[at].0));
+                        if let Some(at) = at {
+                            receive_ids.remove(receives.remove(at).0);
+                        } else {
+                            let index = message_ids.insert(());
+                            unexpected.insert(index, source, tag);
+                            messages.push((index, source, tag));
+                        }
+                    }
+                    Step::Cancel(_) if receives.is_empty() => {}
+                    Step::Cancel(choice) => {
+                        let (index, filter) = receives.remove(choice % receives.len());
+                        posted.remove(index, filter);
+                        receive_ids.remove(index);
+                    }
+                }
+                prop_assert_eq!(unexpected.len(), messages.len());
+            }
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! When things leave.
+//!
+//! A post on an idle link leaves at once. A link is then busy until the next poll or submit, and
+//! what is posted meanwhile leaves together. Whatever finds no room waits on its link, in order.
+
+use weftline_transport::LinkId;
+
+use super::link::{Reply, State};
+use super::operation::Task;
+use super::{Protocol, credit};
+use crate::wires::Wires;
+
+/// What came of trying to start something.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Step {
+    /// It has started or ended, and is no longer waiting.
+    Taken,
+    /// The transport has no room. Each poll tries again.
+    NoRoom,
+    /// It waits for an event, which will list the link again.
+    Later,
+}
+
+impl Protocol {
+    /// Has the next poll or submit look at a link.
+    #[inline]
+    pub(super) fn list(&mut self, id: LinkId) {
+        if !std::mem::replace(&mut self.links[id].listed, true) {
+            self.listed.push(id);
+        }
+    }
+
+    /// Has this poll look at a link before it returns.
+    #[inline]
+    pub(super) fn hurry(&mut self, id: LinkId) {
+        self.urgent = true;
+        self.list(id);
+    }
+
+    #[inline]
+    pub(super) fn owe(&mut self, id: LinkId, reply: Reply) {
+        self.links[id].replies.push_back(reply);
+        self.hurry(id);
+    }
+
+    /// Follows a post that has written to the link.
+    #[inline]
+    pub(super) fn kick(&mut self, wires: &mut Wires, id: LinkId, batch: bool) {
+        let link = &mut self.links[id];
+        if batch || link.busy_in == self.round {
+            link.deferred |= !batch;
+            self.list(id);
+        } else {
+            (link.busy_in, link.unsubmitted) = (self.round, false);
+            wires.submit(link.wire);
+        }
+    }
+
+    /// Starts an operation that has just been accepted, or leaves it to wait its turn.
+    #[inline]
+    pub(super) fn launch(&mut self, wires: &mut Wires, id: LinkId, index: u32, batch: bool) {
+        if self.links[id].is_clear() && self.start(wires, index) == Step::Taken {
+            self.kick(wires, id, batch);
+        } else {
+            self.links[id].waiting.push_back(index);
+            self.list(id);
+        }
+    }
+
+    /// Sends what the listed links can. Without `acks`, a bare acknowledgement stays owed.
+    pub(super) fn flush(&mut self, wires: &mut Wires, acks: bool) {
+        std::mem::swap(&mut self.listed, &mut self.flushing);
+        for position in 0..self.flushing.len() {
+            let id = self.flushing[position];
+            let Some(link) = self.links.get_mut(id) else { continue };
+            link.listed = false;
+            if let Some(violation) = link.violation {
+                self.lose_link(wires, id, &format!("it broke the protocol with {violation}"));
+                continue;
+            }
+            if !matches!(link.state, State::Open | State::Up) {
+                continue;
+            }
+            let blocked =
+                self.answer(wires, id) == Step::NoRoom || self.advance(wires, id) == Step::NoRoom;
+            let link = &mut self.links[id];
+            if acks && link.owes_ack() {
+                link.acknowledge(wires);
+            }
+            if std::mem::take(&mut link.deferred) {
+                link.busy_in = self.round;
+            }
+            if std::mem::take(&mut link.unsubmitted) {
+                wires.submit(link.wire);
+            }
+            if blocked || link.owes_ack() {
+                self.list(id);
+            }
+        }
+        self.flushing.clear();
+    }
+
+    /// Sends the link's replies.
+    pub(super) fn answer(&mut self, wires: &mut Wires, id: LinkId) -> Step {
+        while let Some(mut reply) = self.links[id].replies.pop_front() {
+            let sent = match &mut reply {
+                Reply::Frame(frame) => self.links[id].write(wires, *frame, 0, false).is_some(),
+                Reply::Data { op, from } => self.send_data(wires, id, *op, from),
+                _ if !wires.can_lend(self.links[id].wire) => false,
+                Reply::Push { op, receive, len } => self.push_message(wires, *op, *receive, *len),
+                Reply::Fetch { receive } | Reply::PullMessage { receive } => {
+                    self.fetch(wires, *receive)
+                }
+                Reply::PullRead { op } => self.pull_read(wires, *op),
+                Reply::PullWrite { op, to } => self.pull_write(wires, id, *op, to),
+            };
+            if !sent {
+                self.links[id].replies.push_front(reply);
+                return Step::NoRoom;
+            }
+        }
+        Step::Taken
+    }
+
+    /// Starts the link's waiting operations.
+    fn advance(&mut self, wires: &mut Wires, id: LinkId) -> Step {
+        if self.links[id].state != State::Up {
+            return Step::Later;
+        }
+        while let Some(&index) = self.links[id].starved.front() {
+            if !self.pay(index) {
+                break;
+            }
+            if self.start(wires, index) == Step::NoRoom {
+                return Step::NoRoom;
+            }
+            self.links[id].starved.pop_front();
+        }
+        while let Some(&index) = self.links[id].waiting.front() {
+            let is_message = matches!(self.ops[index].task, Task::Send { .. });
+            if is_message && !(self.links[id].starved.is_empty() && self.pay(index)) {
+                self.links[id].starved.push_back(index);
+            } else {
+                match self.start(wires, index) {
+                    Step::Taken => {}
+                    step => return step,
+                }
+            }
+            self.links[id].waiting.pop_front();
+        }
+        Step::Taken
+    }
+
+    /// Whether a message has its credit, after trying to give it some.
+    fn pay(&mut self, index: u32) -> bool {
+        let op = &mut self.ops[index];
+        let (link, cost) = (&mut self.links[op.link], credit::cost(op.len));
+        let Task::Send { paid, .. } = &mut op.task else { return true };
+        if !*paid && link.credit >= cost {
+            link.credit -= cost;
+            link.unpaid -= 1;
+            *paid = true;
+        }
+        *paid
+    }
+
+    #[inline]
+    fn start(&mut self, wires: &mut Wires, index: u32) -> Step {
+        match self.ops[index].task {
+            Task::Send { header, .. } => self.start_send(wires, index, header),
+            Task::Access { direction, window, offset } => {
+                self.start_access(wires, index, direction, window, offset)
+            }
+        }
+    }
+}

@@ -1,0 +1,337 @@
+//! Receives, and the messages that arrive before them.
+
+use weftline_transport::{LinkId, Remote};
+
+use super::wire::Header;
+use super::{Protocol, Violation, credit};
+use crate::wires::Wires;
+use crate::{
+    Buffer, Claim, Completion, EAGER_LIMIT, Envelope, Error, ErrorKind, Filter, Kind, Payload,
+    Peer, Refused, Request, Result,
+};
+
+/// Set in the index of a request that belongs to the rx half.
+pub(super) const RX: u32 = 1 << 31;
+/// The index of a request that is kept nowhere under its index.
+pub(super) const UNKEPT: u32 = u32::MAX;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Wanted {
+    Filter(Filter),
+    Claim(Claim),
+}
+
+/// Where the bytes of an announced message are.
+#[derive(Clone, Copy)]
+pub(super) struct Announced {
+    pub(super) op: u64,
+    pub(super) source: Remote,
+}
+
+pub(super) enum Stage {
+    Posted(Filter),
+    /// It has matched an announced message. `asked` means that a `Payload` frame is due.
+    Fetching {
+        link: LinkId,
+        envelope: Envelope,
+        message: Announced,
+        asked: bool,
+    },
+}
+
+pub(super) struct Receive {
+    pub(super) serial: u32,
+    pub(super) user: u64,
+    pub(super) payload: Payload,
+    pub(super) stage: Stage,
+}
+
+enum Body {
+    Whole(Vec<u8>),
+    Announced(Announced),
+    /// It was announced, and its link is gone. It keeps its place, so that no message overtakes it.
+    Lost(Error),
+}
+
+/// A message that no receive has taken.
+pub(super) struct Held {
+    envelope: Envelope,
+    body: Body,
+    link: Option<LinkId>,
+    /// The serial of its claim.
+    claim: Option<u32>,
+}
+
+impl Protocol {
+    #[inline]
+    pub(crate) fn receive(
+        &mut self,
+        wires: &mut Wires,
+        wanted: Wanted,
+        buffer: Buffer,
+        user: u64,
+    ) -> Result<Request, Refused> {
+        let (filter, held) = match self.rx.check_room().and_then(|()| self.look_for(wanted)) {
+            Ok(found) => found,
+            Err(error) => return Err(Refused { error, buffer: Some(buffer) }),
+        };
+        self.rx.reserve();
+        let serial = self.next_serial();
+        let receive =
+            Receive { serial, user, payload: buffer.into(), stage: Stage::Posted(filter) };
+        let index = self.receives.insert(receive);
+        match held {
+            None => self.posted.insert(index, filter),
+            Some(held) => {
+                if let Some(id) = self.deliver_held(index, held) {
+                    self.answer(wires, id);
+                    self.kick(wires, id, false);
+                }
+            }
+        }
+        Ok(Request { index: RX | index, serial })
+    }
+
+    /// The filter with its source's identity, and the oldest held message that it takes.
+    #[inline]
+    fn look_for(&mut self, wanted: Wanted) -> Result<(Filter, Option<u32>)> {
+        match wanted {
+            Wanted::Filter(filter @ Filter { source: None, .. }) => {
+                Ok((filter, self.unexpected.find(filter)))
+            }
+            Wanted::Filter(filter @ Filter { source: Some(peer), .. }) => {
+                let (identity, reachable) = self.source(peer);
+                let filter = filter.source(identity);
+                match self.unexpected.find(filter) {
+                    None => reachable.map(|()| (filter, None)),
+                    held => Ok((filter, held)),
+                }
+            }
+            Wanted::Claim(claim) => match self.held.get(claim.index) {
+                Some(held) if held.claim == Some(claim.serial) => {
+                    Ok((Filter::untagged(), Some(claim.index)))
+                }
+                _ => Err(Error::invalid("the claim was received already, or is another context's")),
+            },
+        }
+    }
+
+    pub(crate) fn peek(&mut self, filter: Filter) -> Result<Option<Envelope>> {
+        self.rx.check_present()?;
+        let (_, held) = self.look_for(Wanted::Filter(filter))?;
+        Ok(held.map(|index| self.held[index].envelope))
+    }
+
+    pub(crate) fn claim(&mut self, filter: Filter) -> Result<Option<Claim>> {
+        self.rx.check_present()?;
+        let Some(index) = self.look_for(Wanted::Filter(filter))?.1 else { return Ok(None) };
+        self.unexpected.remove(index);
+        let serial = self.next_serial();
+        let held = &mut self.held[index];
+        held.claim = Some(serial);
+        Ok(Some(Claim { index, serial, envelope: held.envelope }))
+    }
+
+    pub(super) fn receive_of(&self, request: Request) -> Option<&Receive> {
+        let index = request.index.checked_sub(RX)?;
+        self.receives.get(index).filter(|receive| receive.serial == request.serial)
+    }
+
+    pub(crate) fn cancel(&mut self, request: Request) -> bool {
+        let Some(&Receive { stage: Stage::Posted(filter), .. }) = self.receive_of(request) else {
+            return false;
+        };
+        self.posted.remove(request.index - RX, filter);
+        let cancelled = Error::fixed(&(ErrorKind::Cancelled, "the receive was cancelled"));
+        self.fail_receive(request.index - RX, cancelled, None);
+        true
+    }
+
+    /// Checks a message's credit, and gives it its envelope.
+    #[inline]
+    fn admit_arrival(&self, id: LinkId, header: Header, len: usize) -> Result<Envelope, Violation> {
+        self.check_credit(id, credit::cost(len))?;
+        Ok(Envelope {
+            source: self.links[id].target,
+            tag: header.tag,
+            immediate: header.immediate,
+            len,
+        })
+    }
+
+    #[inline]
+    pub(super) fn on_message(
+        &mut self,
+        id: LinkId,
+        header: Header,
+        ack: bool,
+        bytes: &[u8],
+    ) -> Result<(), Violation> {
+        if bytes.len() > EAGER_LIMIT {
+            return Err("a message above the eager limit");
+        }
+        let envelope = self.admit_arrival(id, header, bytes.len())?;
+        let matched = self.posted.take(envelope.source.peer, header.tag);
+        match matched {
+            Some(index) => self.fill(index, envelope, bytes),
+            None => {
+                let body = Body::Whole(self.store.copy(bytes));
+                self.hold(id, envelope, body);
+            }
+        }
+        self.charge(id, credit::cost(bytes.len()), matched.is_none());
+        if ack {
+            self.links[id].ack_wanted = true;
+            self.list(id);
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_announce(
+        &mut self,
+        id: LinkId,
+        header: Header,
+        op: u64,
+        len: u64,
+        source: Remote,
+    ) -> Result<(), Violation> {
+        let len = usize::try_from(len).ok().filter(|&len| len > EAGER_LIMIT);
+        let envelope =
+            self.admit_arrival(id, header, len.ok_or("an announcement of a short message")?)?;
+        let message = Announced { op, source };
+        let matched = self.posted.take(envelope.source.peer, header.tag);
+        match matched {
+            Some(index) => self.begin_fetch(index, id, envelope, message),
+            None => self.hold(id, envelope, Body::Announced(message)),
+        }
+        self.charge(id, credit::cost(envelope.len), matched.is_none());
+        self.check_owed(id)
+    }
+
+    #[inline]
+    fn hold(&mut self, id: LinkId, envelope: Envelope, body: Body) {
+        let index = self.held.insert(Held { envelope, body, link: Some(id), claim: None });
+        self.unexpected.insert(index, envelope.source.peer, envelope.tag);
+    }
+
+    /// Gives a held message to a receive. Returns the link, if it now has something to send.
+    #[inline]
+    fn deliver_held(&mut self, receive: u32, index: u32) -> Option<LinkId> {
+        let Held { envelope, body, link, claim } = self.held.remove(index);
+        if claim.is_none() {
+            self.unexpected.remove(index);
+        }
+        self.discharge(link, credit::cost(envelope.len));
+        match body {
+            Body::Whole(bytes) => {
+                self.fill(receive, envelope, &bytes);
+                self.store.recycle(bytes);
+            }
+            Body::Announced(message) => {
+                let id = link.expect("an announcement is marked lost with its link");
+                self.begin_fetch(receive, id, envelope, message);
+                return link.filter(|_| !self.links[id].is_ending());
+            }
+            Body::Lost(error) => self.fail_receive(receive, error, Some(envelope)),
+        }
+        None
+    }
+
+    #[inline]
+    fn fill(&mut self, index: u32, envelope: Envelope, bytes: &[u8]) {
+        let space = self.receives[index].payload.bytes_mut();
+        let len = bytes.len().min(space.len());
+        space[..len].copy_from_slice(&bytes[..len]);
+        self.end_receive(index, envelope);
+    }
+
+    /// Ends a receive whose buffer has as much of the message as fits.
+    #[inline]
+    pub(super) fn end_receive(&mut self, index: u32, envelope: Envelope) {
+        let (len, room) = (envelope.len, self.receives[index].payload.bytes().len());
+        let result = if len <= room {
+            Ok(())
+        } else {
+            let text =
+                format_args!("a message of {len} bytes met a buffer of {room}; post a longer one");
+            Err(Error::new(ErrorKind::Truncated, text))
+        };
+        self.complete_receive(index, result, len, Some(envelope));
+    }
+
+    pub(super) fn fail_receive(&mut self, index: u32, error: Error, envelope: Option<Envelope>) {
+        self.complete_receive(index, Err(error), 0, envelope);
+    }
+
+    #[inline(always)]
+    fn complete_receive(
+        &mut self,
+        index: u32,
+        result: Result<()>,
+        len: usize,
+        envelope: Option<Envelope>,
+    ) {
+        let Receive { serial, user, payload, .. } = self.receives.remove(index);
+        self.rx.push(Completion {
+            len,
+            source: envelope.map(|envelope| envelope.source),
+            tag: envelope.and_then(|envelope| envelope.tag),
+            immediate: envelope.and_then(|envelope| envelope.immediate),
+            buffer: payload.into_buffer(),
+            ..Completion::new(Request { index: RX | index, serial }, user, Kind::Recv, result)
+        });
+    }
+
+    /// Takes the posted receives that pass `test` out of the matcher, oldest first.
+    fn withdraw(&mut self, test: impl Fn(&Filter) -> bool) -> Vec<(u32, Filter)> {
+        let posted = self.receives.iter().filter_map(|(index, receive)| match receive.stage {
+            Stage::Posted(filter) if test(&filter) => Some((index, filter)),
+            _ => None,
+        });
+        let mut posted: Vec<_> = posted.collect();
+        posted.sort_by_key(|&(index, _)| self.posted.order(index));
+        posted.iter().for_each(|&(index, filter)| self.posted.remove(index, filter));
+        posted
+    }
+
+    /// `alias` has turned out to name the same peer as `identity`. Every receive is posted again,
+    /// which keeps their order.
+    pub(super) fn rename_source(&mut self, alias: Peer, identity: Peer) {
+        for (index, mut filter) in self.withdraw(|_| true) {
+            if filter.source == Some(alias) {
+                filter.source = Some(identity);
+                self.receives[index].stage = Stage::Posted(filter);
+            }
+            match self.unexpected.find(filter) {
+                Some(held) => _ = self.deliver_held(index, held),
+                None => self.posted.insert(index, filter),
+            }
+        }
+    }
+
+    pub(super) fn fail_receives_from(&mut self, peer: Peer, error: &Error) {
+        for (index, _) in self.withdraw(|filter| filter.source == Some(peer)) {
+            self.fail_receive(index, error.clone(), None);
+        }
+    }
+
+    /// A link is gone. Its whole messages stay matchable; those whose bytes never came fail.
+    pub(super) fn orphan_messages(&mut self, id: LinkId, cause: &Error) {
+        let error =
+            Error::new(ErrorKind::PeerLost, format!("{cause}; the message never arrived whole"));
+        for index in self.held.select(|held| held.link == Some(id)) {
+            let held = &mut self.held[index];
+            held.link = None;
+            if let Body::Announced(_) = held.body {
+                held.body = Body::Lost(error.clone());
+            }
+        }
+        let fetching = self.receives.iter().filter_map(|(index, receive)| match receive.stage {
+            Stage::Fetching { link, envelope, .. } if link == id => Some((index, envelope)),
+            _ => None,
+        });
+        for (index, envelope) in fetching.collect::<Vec<_>>() {
+            self.fail_receive(index, error.clone(), Some(envelope));
+        }
+    }
+}

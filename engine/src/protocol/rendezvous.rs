@@ -1,0 +1,167 @@
+//! Long messages: announced, matched, and then moved straight into the receive's buffer.
+//!
+//! On a native link the receiver reads the bytes. Elsewhere it asks for them with `Pull`, and they
+//! come over the bulk stream. Either way its `Done` ends the send.
+
+use weftline_transport::{Action, LinkId, Remote};
+
+use super::link::Reply;
+use super::operation::{Awaits, name};
+use super::outgoing::Step;
+use super::receive::{Announced, Stage};
+use super::wire::{Frame, Header};
+use super::{Protocol, Purpose, Violation, credit};
+use crate::wires::Wires;
+use crate::{Envelope, Payload};
+
+impl Protocol {
+    pub(super) fn announce(&mut self, wires: &mut Wires, index: u32, header: Header) -> Step {
+        let op = &mut self.ops[index];
+        let link = &mut self.links[op.link];
+        let source = if link.wire.is_native() {
+            wires.expose(&mut op.payload)
+        } else {
+            Ok(Remote::default())
+        };
+        match source {
+            Ok(source) => {
+                let frame = Frame::Announce {
+                    header,
+                    op: name(index, op.serial),
+                    len: op.len as u64,
+                    source,
+                };
+                if link.write(wires, frame, 0, false).is_none() {
+                    return Step::NoRoom;
+                }
+                op.awaits = Awaits::Match;
+            }
+            Err(error) => {
+                link.credit += credit::cost(op.len);
+                self.end(index, Err(error));
+            }
+        }
+        Step::Taken
+    }
+
+    /// A receive has matched an announced message.
+    pub(super) fn begin_fetch(
+        &mut self,
+        index: u32,
+        link: LinkId,
+        envelope: Envelope,
+        message: Announced,
+    ) {
+        let receive = &mut self.receives[index];
+        let len = envelope.len.min(receive.payload.bytes().len()) as u64;
+        let native = self.links[link].wire.is_native();
+        receive.stage = Stage::Fetching { link, envelope, message, asked: !native };
+        let pull = Frame::Pull { op: message.op, receive: name(index, receive.serial), len };
+        if len == 0 {
+            self.finish_fetch(index);
+        } else {
+            self.owe(
+                link,
+                if native { Reply::Fetch { receive: index } } else { Reply::Frame(pull) },
+            );
+        }
+    }
+
+    pub(super) fn on_pull(
+        &mut self,
+        id: LinkId,
+        op: u64,
+        receive: u64,
+        len: u64,
+    ) -> Result<(), Violation> {
+        let index = self.named_op(id, op, &[Awaits::Match])?;
+        let op = &mut self.ops[index];
+        if self.links[id].wire.is_native() || !(1..=op.len as u64).contains(&len) {
+            return Err("a pull that does not fit the message");
+        }
+        op.awaits = Awaits::Reply;
+        self.owe(id, Reply::Push { op: index, receive, len: len as usize });
+        Ok(())
+    }
+
+    /// Returns whether there was room.
+    pub(super) fn push_message(
+        &mut self,
+        wires: &mut Wires,
+        index: u32,
+        receive: u64,
+        len: usize,
+    ) -> bool {
+        let op = &self.ops[index];
+        let written =
+            self.links[op.link].write(wires, Frame::Payload { receive }, 0, false).is_some();
+        if written {
+            self.lend_op(wires, index, Action::Push, len, Awaits::Done);
+        }
+        written
+    }
+
+    /// Lends an operation's payload, or ends the operation if it cannot be registered.
+    #[inline]
+    pub(super) fn lend_op(
+        &mut self,
+        wires: &mut Wires,
+        index: u32,
+        action: Action,
+        len: usize,
+        next: Awaits,
+    ) {
+        let op = &mut self.ops[index];
+        let link = &mut self.links[op.link];
+        match wires.lend(link.wire, action, &mut op.payload, len, Purpose::Operation(index)) {
+            Ok(()) => (op.awaits, op.lent, link.unsubmitted) = (next, true, true),
+            Err(error) => self.end(index, Err(error)),
+        }
+    }
+
+    pub(super) fn on_payload(&mut self, id: LinkId, name: u64) -> Result<(), Violation> {
+        let receive =
+            self.receives.get_mut(name as u32).filter(|it| it.serial == (name >> 32) as u32);
+        match receive.map(|receive| &mut receive.stage) {
+            Some(Stage::Fetching { link, asked, .. }) if *link == id && *asked => *asked = false,
+            _ => return Err("bytes that were not asked for"),
+        }
+        self.owe(id, Reply::PullMessage { receive: name as u32 });
+        Ok(())
+    }
+
+    /// Lends a receive's buffer to the transport, to be filled. There is always room.
+    pub(super) fn fetch(&mut self, wires: &mut Wires, index: u32) -> bool {
+        let receive = &mut self.receives[index];
+        let Stage::Fetching { link: id, envelope, message, .. } = receive.stage else {
+            unreachable!("only a matched receive is fetched");
+        };
+        let link = &mut self.links[id];
+        let action =
+            if link.wire.is_native() { Action::Read(message.source) } else { Action::Pull };
+        let len = envelope.len.min(receive.payload.bytes().len());
+        link.unsubmitted = true;
+        if let Err(error) =
+            wires.lend(link.wire, action, &mut receive.payload, len, Purpose::Receive(index))
+        {
+            self.fail_receive(index, error, Some(envelope));
+            self.owe(id, Reply::Frame(Frame::Done { op: message.op, failed: true }));
+        }
+        true
+    }
+
+    /// If the transfer failed, the receive fails with its link.
+    pub(super) fn on_fetched(&mut self, index: u32, payload: Payload, done: bool) {
+        self.receives[index].payload = payload;
+        if done {
+            self.finish_fetch(index);
+        }
+    }
+
+    fn finish_fetch(&mut self, index: u32) {
+        if let Stage::Fetching { link, envelope, message, .. } = self.receives[index].stage {
+            self.owe(link, Reply::Frame(Frame::Done { op: message.op, failed: false }));
+            self.end_receive(index, envelope);
+        }
+    }
+}

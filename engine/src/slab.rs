@@ -1,0 +1,82 @@
+//! Values named by a small index. It allocates only to grow past its largest size so far.
+
+use std::ops::{Index, IndexMut};
+
+pub(crate) struct Slab<T> {
+    entries: Vec<Option<T>>,
+    free: Vec<u32>,
+}
+
+impl<T> Default for Slab<T> {
+    fn default() -> Self {
+        Self { entries: Vec::new(), free: Vec::new() }
+    }
+}
+
+impl<T> Slab<T> {
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.entries.len() - self.free.len()
+    }
+
+    /// The index that the next `insert` will return.
+    #[inline]
+    pub(crate) fn next_index(&self) -> u32 {
+        self.free.last().copied().unwrap_or(self.entries.len() as u32)
+    }
+
+    #[inline]
+    pub(crate) fn insert(&mut self, value: T) -> u32 {
+        let index = self.free.pop().unwrap_or_else(|| self.grow());
+        self.entries[index as usize] = Some(value);
+        index
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        self.entries.push(None);
+        self.free.reserve(self.entries.capacity());
+        self.entries.len() as u32 - 1
+    }
+
+    #[inline]
+    pub(crate) fn remove(&mut self, index: u32) -> T {
+        self.free.push(index);
+        self.entries[index as usize].take().expect("the entry is in use")
+    }
+
+    #[inline]
+    pub(crate) fn get(&self, index: u32) -> Option<&T> {
+        self.entries.get(index as usize)?.as_ref()
+    }
+
+    #[inline]
+    pub(crate) fn get_mut(&mut self, index: u32) -> Option<&mut T> {
+        self.entries.get_mut(index as usize)?.as_mut()
+    }
+
+    pub(crate) fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
+        (0..).zip(&self.entries).filter_map(|(index, entry)| Some((index, entry.as_ref()?)))
+    }
+
+    /// The indices of the values that pass `test`, for a caller that will change the slab.
+    pub(crate) fn select(&self, test: impl Fn(&T) -> bool) -> Vec<u32> {
+        self.iter().filter(|(_, value)| test(value)).map(|(index, _)| index).collect()
+    }
+}
+
+impl<T> Index<u32> for Slab<T> {
+    type Output = T;
+
+    #[inline]
+    fn index(&self, index: u32) -> &T {
+        self.get(index).expect("the entry is in use")
+    }
+}
+
+impl<T> IndexMut<u32> for Slab<T> {
+    #[inline]
+    fn index_mut(&mut self, index: u32) -> &mut T {
+        self.get_mut(index).expect("the entry is in use")
+    }
+}
