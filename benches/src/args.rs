@@ -1,0 +1,233 @@
+//! The command line. Whatever is wrong with it comes out as one line.
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Parser, value_parser};
+use weftline_verbs::Choice;
+
+use crate::loops::{TESTS, Test};
+use crate::measure::{Metric, Quota};
+use crate::plan::{self, Plan, Wire};
+
+const DEFAULT_PORT: u16 = 18515;
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
+const USAGE: &str = "weft TEST [FLAGS]            serve one client
+       weft TEST [FLAGS] HOST       be the client, which sets the test's parameters
+       weft TEST [FLAGS] --local    run both sides, as two processes
+       weft info                    devices, nodes and limits, and what would be chosen";
+
+/// Measures Weftline's latency and bandwidth.
+#[derive(Debug, Parser)]
+#[command(name = "weft", version, override_usage = USAGE, args_override_self = true)]
+pub struct Args {
+    /// What to run
+    #[arg(value_parser = test_names())]
+    test: String,
+    /// The server's name, or its IPv4 or IPv6 address
+    host: Option<String>,
+    /// Run both sides on this host
+    #[arg(long, conflicts_with = "host")]
+    local: bool,
+    /// Be the server that --local starts
+    #[arg(long, hide = true, conflicts_with_all = ["host", "local"])]
+    pub child: bool,
+
+    /// The server's TCP port, or 0 for a free one [default: 18515, or a free one with --local]
+    #[arg(short, long, help_heading = "Where")]
+    pub port: Option<u16>,
+    /// The address that the server listens on [default: all]
+    #[arg(long, value_name = "ADDRESS", conflicts_with_all = ["host", "local"], help_heading = "Where")]
+    pub bind: Option<IpAddr>,
+    /// This side's RDMA device; implies --transport verbs
+    #[arg(short = 'd', long, value_name = "DEVICE", help_heading = "Where")]
+    pub ib_dev: Option<String>,
+    /// The device's port
+    #[arg(short, long, value_name = "NUMBER", value_parser = value_parser!(u8).range(1..), help_heading = "Where")]
+    pub ib_port: Option<u8>,
+    /// The index of the GID to send from
+    #[arg(short = 'x', long, value_name = "INDEX", help_heading = "Where")]
+    pub gid_index: Option<u8>,
+    /// Anything but auto is required, and never replaced
+    #[arg(long, value_enum, default_value_t, help_heading = "Where")]
+    pub transport: Wire,
+    /// The CPUs to pin to, such as 0-3,8; with --local the server takes the first half
+    #[arg(long, value_name = "LIST", value_parser = weftline_topology::parse_cpu_list, help_heading = "Where")]
+    // The full path tells clap that this is one value, and not a repeated flag.
+    pub cores: Option<std::vec::Vec<usize>>,
+
+    /// Bytes a message, such as 512, 64K, 1M or 2G [default: 2 for latency, 64K for bandwidth]
+    #[arg(short, long, value_parser = parse_size, help_heading = "How much")]
+    size: Option<usize>,
+    /// Run every power of two from 2 bytes to 8 MiB
+    #[arg(short, long, conflicts_with = "size", help_heading = "How much")]
+    all: bool,
+    /// Iterations a thread, at each size [default: 1000, or 5000 for write_bw]
+    #[arg(short = 'n', long, value_name = "COUNT", help_heading = "How much")]
+    iters: Option<u64>,
+    /// Run each size for this long instead
+    #[arg(short = 'D', long, value_name = "SECONDS", value_parser = parse_seconds, conflicts_with = "iters", help_heading = "How much")]
+    duration: Option<Duration>,
+
+    /// Operations in flight in a bandwidth test [default: 128, less for large messages]
+    #[arg(short, long, value_name = "DEPTH", help_heading = "How")]
+    tx_depth: Option<usize>,
+    /// Receives kept posted [default: 512, less for large messages]
+    #[arg(short, long, value_name = "DEPTH", help_heading = "How")]
+    rx_depth: Option<usize>,
+    /// Pinned threads a side, each with its own context
+    #[arg(long, value_name = "COUNT", default_value_t = 1, help_heading = "How")]
+    pub threads: usize,
+    /// Give every message its own pattern, and check every byte
+    #[arg(long, help_heading = "How")]
+    verify: bool,
+    /// How long the peer may be silent or absent [default: 10]
+    #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, help_heading = "How")]
+    pub timeout: Option<Duration>,
+
+    /// Also write the results as JSON
+    #[arg(long = "out_json", help_heading = "Output")]
+    out_json: bool,
+    /// Where the JSON goes; implies --out_json [default: perftest_out.json]
+    #[arg(long = "out_json_file", value_name = "FILE", help_heading = "Output")]
+    out_json_file: Option<PathBuf>,
+}
+
+/// The part that this process plays.
+pub enum Mode {
+    Info,
+    Server(&'static Test),
+    Client(Plan, String),
+    Local(Plan),
+    Child(&'static Test),
+}
+
+impl Args {
+    /// Reads this process's command line. `--help` and `--version` print, and exit.
+    pub fn read() -> Result<(Self, Mode), String> {
+        let mut args = Self::try_parse().map_err(one_line)?;
+        if args.ib_dev.is_some() || args.ib_port.is_some() || args.gid_index.is_some() {
+            if args.transport == Wire::Tcp {
+                return Err("-d, -i and -x are for verbs; drop them, or --transport tcp".into());
+            }
+            args.transport = Wire::Verbs;
+        }
+        let mode = args.mode().map_err(|error| error.to_string())?;
+        Ok((args, mode))
+    }
+
+    fn mode(&self) -> anyhow::Result<Mode> {
+        use anyhow::ensure;
+        let Some(test) = Test::named(&self.test) else {
+            ensure!(self.host.is_none() && !self.local, "info describes this host; give no peer");
+            return Ok(Mode::Info);
+        };
+        let plan = self.plan(test);
+        plan.check()?;
+        Ok(if let Some(host) = &self.host {
+            ensure!(self.port != Some(0), "a client cannot use port 0; give the server's port");
+            Mode::Client(plan, host.clone())
+        } else if self.local {
+            let enough = self.cores.as_ref().is_none_or(|cores| cores.len() >= 2);
+            ensure!(enough, "--local splits --cores between two sides; name at least two CPUs");
+            Mode::Local(plan)
+        } else if self.child {
+            Mode::Child(test)
+        } else {
+            Mode::Server(test)
+        })
+    }
+
+    fn plan(&self, test: &Test) -> Plan {
+        let sizes = match (self.all, test.metric) {
+            (true, _) => plan::all_sizes(),
+            (false, Metric::Bandwidth) => vec![self.size.unwrap_or(65536)],
+            (false, _) => vec![self.size.unwrap_or(2)],
+        };
+        let count = Quota::Count(self.iters.unwrap_or(test.iterations));
+        Plan {
+            test: test.name.to_owned(),
+            sizes,
+            quota: self.duration.map_or(count, Quota::Time),
+            tx_depth: self.tx_depth,
+            rx_depth: self.rx_depth,
+            threads: self.threads,
+            verify: self.verify,
+            transport: self.transport,
+            timeout: self.timeout(),
+        }
+    }
+
+    /// The server's port, outside `--local`.
+    pub fn port(&self) -> u16 {
+        self.port.unwrap_or(DEFAULT_PORT)
+    }
+
+    /// How long the peer may be silent or absent.
+    pub fn timeout(&self) -> Duration {
+        self.timeout.unwrap_or(DEFAULT_TIMEOUT)
+    }
+
+    /// What the user has fixed of the RDMA device, port and GID.
+    pub fn choice(&self) -> Choice {
+        let (device, port, gid_index) = (self.ib_dev.clone(), self.ib_port, self.gid_index);
+        Choice { device, port, gid_index, near: None }
+    }
+
+    /// Where the JSON goes, if it is wanted.
+    pub fn json_path(&self) -> Option<PathBuf> {
+        self.out_json_file.clone().or_else(|| self.out_json.then(|| "perftest_out.json".into()))
+    }
+}
+
+fn test_names() -> clap::builder::PossibleValuesParser {
+    TESTS.iter().map(|test| test.name).chain(["info"]).into()
+}
+
+/// The first paragraph of clap's complaint, which names the cause.
+fn one_line(error: clap::Error) -> String {
+    if !error.use_stderr() {
+        error.exit();
+    }
+    let text = error.to_string();
+    let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
+    format!("{}; see weft --help", cause.lines().map(str::trim).collect::<Vec<_>>().join(" "))
+}
+
+fn parse_size(text: &str) -> Result<usize, &'static str> {
+    let (digits, shift) = [(['K', 'k'], 10), (['M', 'm'], 20), (['G', 'g'], 30)]
+        .into_iter()
+        .find_map(|(suffix, shift)| Some((text.strip_suffix(suffix)?, shift)))
+        .unwrap_or((text, 0));
+    let size = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(1 << shift));
+    size.ok_or("give a whole number of bytes, such as 512, 64K, 1M or 2G")
+}
+
+fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    seconds.ok_or("give a number of seconds, such as 10 or 0.5")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_take_binary_suffixes() {
+        let sizes = ["7", "64K", "1m", "2G"].map(|text| parse_size(text).unwrap());
+        assert_eq!(sizes, [7, 65536, 1 << 20, 2 << 30]);
+        for text in ["", "K", "1.5M", "-1", "1T", "1KK", "99999999999999G"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn defaults_are_those_of_perftest() {
+        let plan = |name| Args::parse_from(["weft", name]).plan(Test::named(name).unwrap());
+        let shape = |name| (plan(name).sizes, plan(name).quota);
+        assert_eq!(shape("send_lat"), (vec![2], Quota::Count(1000)));
+        assert_eq!(shape("read_bw"), (vec![65536], Quota::Count(1000)));
+        assert_eq!(shape("write_bw"), (vec![65536], Quota::Count(5000)));
+    }
+}

@@ -1,0 +1,101 @@
+//! `weft info`: what this host has, what a run would choose from it, and why.
+
+use std::fmt::Display;
+
+use anyhow::Result;
+use weftline_topology::{Topology, locked_memory_limit};
+use weftline_verbs::{GidKind, Library, Port};
+
+use crate::args::Args;
+use crate::plan::Wire;
+use crate::terminal;
+
+/// Prints it all. The choice heeds `-d`, `-i`, `-x`, `--transport`, `--threads` and `--cores`.
+pub fn print(args: &Args) -> Result<()> {
+    let topology = Topology::discover()?;
+    let ports = Library::system().and_then(Library::ports).map_err(|error| error.to_string());
+    let tcp = weftline_uring::probe().map_err(|error| error.to_string());
+
+    terminal::print("RDMA ports")?;
+    match &ports {
+        Ok(ports) => ports.iter().try_for_each(|port| print_port(port, &topology))?,
+        Err(reason) => field("none", reason)?,
+    }
+
+    terminal::print("NUMA nodes")?;
+    for node in topology.nodes() {
+        let text = format!("CPUs {}; {} MiB", list(&node.cpus), node.memory_bytes >> 20);
+        field(&format!("node {}", node.id), text)?;
+    }
+
+    terminal::print("Limits")?;
+    field("allowed CPUs", list(topology.allowed()))?;
+    field("CPU quota", topology.cpu_quota().map_or("none".into(), |cpus| format!("{cpus:.2}")))?;
+    let locked = locked_memory_limit().map(|bytes| format!("{} KiB", bytes >> 10));
+    field("locked memory", locked.as_deref().unwrap_or("unlimited"))?;
+    field("io_uring", tcp.as_ref().err().map_or("available", String::as_str))?;
+
+    terminal::print("Choice")?;
+    let chosen = match (&ports, args.transport) {
+        (_, Wire::Tcp) => Err("--transport tcp rules it out".to_owned()),
+        (Ok(ports), _) => args.choice().choose(ports).map_err(|error| error.to_string()),
+        (Err(reason), _) => Err(reason.clone()),
+    };
+    match (&chosen, &tcp) {
+        (Ok(port), _) => {
+            field("transport", "verbs, with any peer that a probe reaches")?;
+            field("port", format_args!("{} port {}", port.device, port.number))?;
+            let why = match args.ib_dev {
+                Some(_) => "-d names the device, and the port is active",
+                None => {
+                    "it is the first active port with the best kind of GID; a run prefers the \
+                     port whose address reaches the peer"
+                }
+            };
+            field("because", why)?;
+        }
+        (Err(reason), _) => {
+            let usable = tcp.is_ok() && args.transport != Wire::Verbs;
+            field("transport", if usable { "tcp, on io_uring" } else { "none" })?;
+            field("not verbs", reason)?;
+        }
+    }
+    let near = chosen.ok().and_then(|port| topology.node_of_rdma_device(&port.device));
+    let placement = topology.place(args.threads, near, args.cores.as_deref())?;
+    let why = match (&args.cores, near) {
+        (Some(_), _) => "as --cores says".to_owned(),
+        (None, Some(node)) => format!("the least busy, nearest the device's node {node}"),
+        (None, None) => "the least busy".to_owned(),
+    };
+    field("cores", format_args!("{} ({why})", list(placement.cpus())))
+}
+
+fn print_port(port: &Port, topology: &Topology) -> Result<()> {
+    let state = if port.active { "active" } else { "down" };
+    let layer = if port.ethernet { "RoCE".into() } else { format!("InfiniBand, LID {}", port.lid) };
+    let node = topology.node_of_rdma_device(&port.device);
+    let node = node.map_or("unknown".into(), |node| node.to_string());
+    let name = format!("{} port {}", port.device, port.number);
+    field(&name, format_args!("{state}, {layer}, MTU {}, node {node}", port.mtu))?;
+    port.gids.iter().try_for_each(|gid| {
+        let kind = match gid.kind {
+            GidKind::InfiniBand => "InfiniBand",
+            GidKind::RoceV1 => "RoCE v1",
+            GidKind::RoceV2 => "RoCE v2",
+        };
+        field(&format!("  GID {}", gid.index), format_args!("{} ({kind})", gid.address()))
+    })
+}
+
+fn field(name: &str, value: impl Display) -> Result<()> {
+    terminal::print(format_args!("  {name:<15} {value}"))
+}
+
+/// CPUs as `--cores` takes them.
+fn list(cpus: &[usize]) -> String {
+    let runs = cpus.chunk_by(|a, b| a + 1 == *b).map(|run| match run {
+        [first, .., last] => format!("{first}-{last}"),
+        _ => run[0].to_string(),
+    });
+    if cpus.is_empty() { "none".into() } else { runs.collect::<Vec<_>>().join(",") }
+}

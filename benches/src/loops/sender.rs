@@ -1,0 +1,111 @@
+//! Sends a test's messages: injected up to the eager limit, and from a [`Source`] above it.
+
+use anyhow::Result;
+use weftline::{EAGER_LIMIT, ErrorKind, Level, SendOp, Tag};
+
+use super::Operation;
+use super::source::Source;
+use crate::pattern::Pattern;
+use crate::plan::Step;
+use crate::worker::Worker;
+
+/// The tag of a test's messages, if they have one.
+pub fn tag_of(step: &Step) -> Option<Tag> {
+    (step.test.operation == Operation::Tag).then_some(Tag(1))
+}
+
+enum Bytes {
+    Injected(Vec<u8>),
+    Lent(Source),
+}
+
+pub struct Sender {
+    bytes: Bytes,
+    tag: Option<Tag>,
+    pattern: Option<Pattern>,
+    /// How many messages have been accepted.
+    pub sent: u64,
+}
+
+impl Sender {
+    pub fn new(worker: &Worker, step: &Step, depth: usize) -> Result<Self> {
+        let bytes = match step.size {
+            ..=EAGER_LIMIT => Bytes::Injected(vec![0; step.size]),
+            _ => Bytes::Lent(Source::new(worker, step.size, depth, step.verify)?),
+        };
+        Ok(Self { bytes, tag: tag_of(step), pattern: worker.own_pattern(step), sent: 0 })
+    }
+
+    /// Posts the next message, unless there is no room for it until after a poll.
+    #[inline]
+    pub fn try_send(&mut self, worker: &mut Worker) -> Result<bool> {
+        let (context, partner, tag) = (&mut *worker.context, worker.partner, self.tag);
+        let fill = |bytes: &mut [u8]| {
+            if let Some(pattern) = &self.pattern {
+                pattern.fill(self.sent, bytes);
+            }
+        };
+        let accepted = match &mut self.bytes {
+            Bytes::Injected(bytes) => {
+                fill(bytes);
+                was_injected(tagged(context.inject(partner, bytes), tag).post())?
+            }
+            Bytes::Lent(source) => source.try_post(fill, |payload| {
+                tagged(context.send(partner, payload), tag).level(Level::Inject).post()
+            })?,
+        };
+        self.sent += u64::from(accepted);
+        Ok(accepted)
+    }
+
+    /// Posts the next message, and polls first if it must.
+    #[inline]
+    pub fn send(&mut self, worker: &mut Worker) -> Result<()> {
+        while !self.try_send(worker)? {
+            worker.poll()?;
+            self.reap(worker)?;
+        }
+        Ok(())
+    }
+
+    /// Takes every completion of the tx half that is ready.
+    #[inline]
+    pub fn reap(&mut self, worker: &mut Worker) -> Result<()> {
+        match &mut self.bytes {
+            Bytes::Injected(_) => check_injects(worker),
+            Bytes::Lent(source) => source.reap(worker),
+        }
+    }
+
+    /// Waits until the engine holds none of its buffers.
+    pub fn drain(&mut self, worker: &mut Worker) -> Result<()> {
+        match &mut self.bytes {
+            Bytes::Injected(_) => check_injects(worker),
+            Bytes::Lent(source) => source.drain(worker),
+        }
+    }
+}
+
+#[inline]
+fn tagged<T>(send: SendOp<'_, T>, tag: Option<Tag>) -> SendOp<'_, T> {
+    match tag {
+        Some(tag) => send.tag(tag),
+        None => send,
+    }
+}
+
+/// Whether an inject was accepted, rather than refused until after a poll.
+#[inline]
+pub fn was_injected(posted: weftline::Result<()>) -> Result<bool> {
+    match posted {
+        Ok(()) => Ok(true),
+        Err(error) if error.kind() == ErrorKind::Full => Ok(false),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// Where only injects are in flight, a completion of the tx half is a failure.
+#[inline]
+pub fn check_injects(worker: &mut Worker) -> Result<()> {
+    Ok(worker.context.take_tx().map_or(Ok(()), |done| done.result)?)
+}

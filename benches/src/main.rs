@@ -1,0 +1,50 @@
+//! `weft` measures Weftline's latency and bandwidth. `docs/cli.md` is its manual.
+//!
+//! Two processes agree on a [`plan`] over a side [`channel`]. Each opens an endpoint and runs one of
+//! the [`loops`] on a pinned [`worker`] for each context, while its main thread, the [`conductor`],
+//! keeps the two sides in step and watches for a stall.
+
+#![forbid(unsafe_code)]
+
+mod args;
+mod channel;
+mod conductor;
+mod info;
+mod local;
+mod loops;
+mod measure;
+mod pattern;
+mod plan;
+mod report;
+mod session;
+mod terminal;
+mod worker;
+
+use std::process::ExitCode;
+
+use args::{Args, Mode};
+
+fn main() -> ExitCode {
+    let (args, mode) = match Args::read() {
+        Ok(parsed) => parsed,
+        Err(complaint) => {
+            terminal::say(complaint);
+            return ExitCode::from(2);
+        }
+    };
+    terminal::show_warnings(if args.child { "server warning" } else { "warning" });
+    let result = match mode {
+        Mode::Info => info::print(&args),
+        Mode::Server(test) => session::serve(&args, test),
+        Mode::Client(plan, host) => session::call(&args, &plan, &host),
+        Mode::Local(plan) => local::run(args, &plan),
+        Mode::Child(test) => return local::serve_parent(&args, test),
+    };
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal::say(format_args!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}

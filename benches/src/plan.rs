@@ -1,0 +1,201 @@
+//! The parameters of a run, which the client sends to the server, and the depths that follow.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use weftline::{MAX_CONTEXTS, Transport};
+
+use crate::loops::{Operation, Test};
+use crate::measure::{Metric, Quota};
+
+const MIB: usize = 1 << 20;
+/// A side's buffers cycle through about this many bytes, so that they stay in the cache.
+const FOOTPRINT: usize = 2 * MIB;
+/// The same for the receives of a latency test, which has no pipe to fill.
+const LATENCY_FOOTPRINT: usize = MIB / 4;
+/// The bytes in flight from one shared buffer. More would only make a timed run overshoot.
+const IN_FLIGHT: usize = 64 * MIB;
+const WARM_UP_BYTES: usize = 32 * MIB;
+const MAX_DEPTH: u64 = 1 << 15;
+/// The timeouts that either side may ask for.
+pub const TIMEOUTS: RangeInclusive<Duration> =
+    Duration::from_millis(100)..=Duration::from_secs(1_000_000);
+
+/// The value of `--transport`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Wire {
+    #[default]
+    Auto,
+    Verbs,
+    Tcp,
+}
+
+impl Wire {
+    /// The transport that it requires.
+    pub fn required(self) -> Option<Transport> {
+        match self {
+            Self::Auto => None,
+            Self::Verbs => Some(Transport::Verbs),
+            Self::Tcp => Some(Transport::Tcp),
+        }
+    }
+}
+
+/// What both sides must agree on. One from a peer means nothing until it is checked.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Plan {
+    pub test: String,
+    pub sizes: Vec<usize>,
+    /// For each thread, at each size.
+    pub quota: Quota,
+    pub tx_depth: Option<usize>,
+    pub rx_depth: Option<usize>,
+    pub threads: usize,
+    pub verify: bool,
+    pub transport: Wire,
+    pub timeout: Duration,
+}
+
+/// One size of a plan, as one thread runs it.
+#[derive(Clone, Copy, Debug)]
+pub struct Step {
+    pub test: &'static Test,
+    pub size: usize,
+    pub warm_up: Quota,
+    pub quota: Quota,
+    /// How many operations may be in flight.
+    pub tx_depth: usize,
+    /// How many receives stay posted: none in a test of RMA.
+    pub rx_depth: usize,
+    pub verify: bool,
+}
+
+/// The sizes of `-a`.
+pub fn all_sizes() -> Vec<usize> {
+    (1..=23).map(|power| 1 << power).collect()
+}
+
+impl Plan {
+    /// Checks that every parameter is in range.
+    pub fn check(&self) -> Result<()> {
+        let within = |name: &str, value: u64, most: u64| {
+            ensure!((1..=most).contains(&value), "{name} must be from 1 to {most}, not {value}");
+            Ok(())
+        };
+        within("the number of sizes", self.sizes.len() as u64, 64)?;
+        self.sizes.iter().try_for_each(|&size| within("--size", size as u64, 1 << 40))?;
+        within("--threads", self.threads as u64, MAX_CONTEXTS as u64)?;
+        within("--tx-depth", self.tx_depth.unwrap_or(1) as u64, MAX_DEPTH)?;
+        within("--rx-depth", self.rx_depth.unwrap_or(1) as u64, MAX_DEPTH)?;
+        ensure!(TIMEOUTS.contains(&self.timeout), "--timeout must be from 0.1 to 1000000 seconds");
+        match self.quota {
+            Quota::Count(count) => within("--iters", count, 1 << 48),
+            Quota::Time(time) => {
+                let fits = (0.001..=1e7).contains(&time.as_secs_f64());
+                ensure!(fits, "--duration must be from 0.001 to 10000000 seconds");
+                Ok(())
+            }
+        }
+    }
+
+    /// Checks a plan, and that one side of it fits in half of a host's `memory` bytes.
+    pub fn steps(&self, memory: u64) -> Result<Vec<Step>> {
+        self.check()?;
+        let test = Test::named(&self.test).context("this weft has no such test; upgrade it")?;
+        let steps: Vec<Step> = self.sizes.iter().map(|&size| self.step(test, size)).collect();
+        let most = steps.iter().map(Step::memory).max().unwrap_or(0);
+        let need = most.saturating_mul(self.threads as u64);
+        ensure!(
+            need <= memory / 2,
+            "the test needs {} MiB, more than half of this host's {} MiB; \
+             lower -s, -t, -r or --threads, or use -D in place of a large -n",
+            need.div_ceil(1 << 20),
+            memory >> 20
+        );
+        Ok(steps)
+    }
+
+    fn step(&self, test: &'static Test, size: usize) -> Step {
+        let fit = |most: usize, bytes: usize| (bytes / size).clamp(2, most);
+        let own_buffers = self.verify || test.operation == Operation::Read;
+        let (tx_depth, rx_footprint) = match test.metric {
+            Metric::Bandwidth => {
+                let bytes = if own_buffers { FOOTPRINT } else { IN_FLIGHT };
+                (self.tx_depth.unwrap_or(fit(128, bytes)), FOOTPRINT)
+            }
+            Metric::HalfRoundTrip | Metric::RoundTrip => (1, LATENCY_FOOTPRINT),
+        };
+        let rx_depth = match test.operation {
+            Operation::Send | Operation::Tag => self.rx_depth.unwrap_or(fit(512, rx_footprint)),
+            Operation::Write | Operation::Read => 0,
+        };
+        let warm_up = match self.quota {
+            Quota::Count(count) => (count / 10).min(10_000),
+            Quota::Time(_) => 1000,
+        };
+        let warm_up = Quota::Count(warm_up.min((WARM_UP_BYTES / size) as u64).max(1));
+        Step { test, size, warm_up, quota: self.quota, tx_depth, rx_depth, verify: self.verify }
+    }
+}
+
+impl Step {
+    /// At least the bytes that one thread of either side allocates.
+    fn memory(&self) -> u64 {
+        let own_buffers = self.verify || self.test.operation == Operation::Read;
+        let buffers = if own_buffers { self.tx_depth } else { 1 } + self.rx_depth + 2;
+        let samples = match (self.test.metric, self.quota) {
+            (Metric::Bandwidth, _) | (_, Quota::Time(_)) => 0,
+            (_, Quota::Count(count)) => count * size_of::<u64>() as u64,
+        };
+        self.size.next_multiple_of(64) as u64 * buffers as u64 + samples
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::loops::TESTS;
+
+    fn plan(test: &str, size: usize) -> Plan {
+        Plan {
+            test: test.into(),
+            sizes: vec![size],
+            quota: Quota::Count(1000),
+            tx_depth: None,
+            rx_depth: None,
+            threads: 1,
+            verify: false,
+            transport: Wire::Auto,
+            timeout: Duration::from_secs(10),
+        }
+    }
+
+    #[test]
+    fn default_depths_shrink_with_size_but_named_ones_do_not() {
+        let depths = |plan: Plan| plan.steps(u64::MAX).map(|s| (s[0].tx_depth, s[0].rx_depth));
+        assert_eq!(depths(plan("tag_bw", 8)).unwrap(), (128, 512));
+        assert_eq!(depths(plan("tag_bw", 8 * MIB)).unwrap(), (8, 2));
+        let named = Plan { tx_depth: Some(3), rx_depth: Some(9), ..plan("tag_bw", 8 * MIB) };
+        assert_eq!(depths(named).unwrap(), (3, 9));
+    }
+
+    #[test]
+    fn default_sizes_leave_room_in_8_mib_of_locked_memory() {
+        for test in TESTS {
+            let plan = Plan { verify: true, ..plan(test.name, 65536) };
+            assert!(plan.steps(u64::MAX).unwrap()[0].memory() < 5 << 20, "{}", test.name);
+        }
+    }
+
+    #[test]
+    fn a_plan_beyond_the_hosts_memory_is_refused() {
+        let huge = Plan { threads: 1024, rx_depth: Some(32768), ..plan("send_bw", 1 << 40) };
+        let many = Plan { quota: Quota::Count(1 << 48), ..plan("send_lat", 2) };
+        for plan in [huge, many] {
+            assert!(plan.steps(8 << 30).unwrap_err().to_string().contains("8192 MiB"));
+        }
+    }
+}

@@ -1,0 +1,205 @@
+//! The results: a header that says what really ran, perftest's columns, and the JSON.
+
+use std::fs::File;
+use std::io::Write;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde::Serialize;
+use weftline::{LinkInfo, Transport};
+use weftline_verbs::Library;
+
+use crate::measure::{Figures, Metric, Row};
+use crate::plan::{Plan, Step, Wire};
+use crate::terminal::{print, printable};
+
+const FORMAT_VERSION: u32 = 1;
+const BANDWIDTH_COLUMNS: &[&str] =
+    &["#bytes", "#iterations", "BW peak[MiB/sec]", "BW average[MiB/sec]", "MsgRate[Mpps]"];
+const LATENCY_COLUMNS: &[&str] = &[
+    "#bytes",
+    "#iterations",
+    "t_min[usec]",
+    "t_max[usec]",
+    "t_typical[usec]",
+    "t_avg[usec]",
+    "t_stdev[usec]",
+    "99% percentile[usec]",
+    "99.9% percentile[usec]",
+];
+
+/// Standard output, and the JSON's file if there is one.
+pub struct Output(Option<(PathBuf, File)>);
+
+impl Output {
+    /// Makes the file now, so that a bad path does not cost a whole run.
+    pub fn open(json: Option<PathBuf>) -> Result<Self> {
+        let Some(path) = json else { return Ok(Self(None)) };
+        let file = File::create(&path).with_context(|| format!("cannot write {path:?}"))?;
+        Ok(Self(Some((path, file))))
+    }
+}
+
+#[derive(Default, Serialize)]
+struct TestInfo {
+    format_version: u32,
+    test: String,
+    transport: String,
+    io: Option<&'static str>,
+    fallback_reason: Option<String>,
+    #[serde(rename = "Device")]
+    device: Option<String>,
+    #[serde(rename = "Connection_type")]
+    connection_type: &'static str,
+    gid_index: Option<u8>,
+    mtu: Option<u32>,
+    threads: usize,
+    cores: Vec<usize>,
+    verify: bool,
+}
+
+#[derive(Serialize)]
+struct Json<'a> {
+    test_info: &'a TestInfo,
+    results: Option<&'a Row>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    all_results: Option<&'a [Row]>,
+}
+
+/// One side's report. Without an output it prints nothing.
+pub struct Report {
+    output: Option<Output>,
+    info: TestInfo,
+    asked: Wire,
+    steps: Vec<Step>,
+    rows: Vec<Row>,
+}
+
+impl Report {
+    pub fn new(output: Option<Output>, plan: &Plan, steps: &[Step], cores: &[usize]) -> Self {
+        let info = TestInfo {
+            format_version: FORMAT_VERSION,
+            test: plan.test.clone(),
+            threads: plan.threads,
+            cores: cores.to_vec(),
+            verify: plan.verify,
+            ..TestInfo::default()
+        };
+        Self { output, info, asked: plan.transport, steps: steps.to_vec(), rows: Vec::new() }
+    }
+
+    /// Prints the header, from each thread's link.
+    pub fn begin(&mut self, links: &[LinkInfo]) -> Result<()> {
+        let (link, info) = (&links[0], &mut self.info);
+        ensure!(
+            links.iter().all(|other| other.transport == link.transport),
+            "the threads' links took different transports; require one with --transport"
+        );
+        let on_tcp = link.transport == Transport::Tcp;
+        info.transport = link.transport.to_string();
+        info.io = on_tcp.then_some("io_uring");
+        info.connection_type = if on_tcp { "TCP" } else { "RC" };
+        info.device = link.device.as_ref().map(printable);
+        (info.gid_index, info.mtu) = (link.gid_index, link.mtu);
+        if self.asked == Wire::Auto && !link.passed_over.is_empty() {
+            let reasons = link.passed_over.iter().map(|(what, why)| format!("{what}: {why}"));
+            info.fallback_reason = Some(printable(reasons.collect::<Vec<_>>().join("; ")));
+        }
+        if self.output.is_none() {
+            return Ok(());
+        }
+        if let Some(reason) = info.fallback_reason.as_ref().filter(|_| on_tcp && has_device()) {
+            tracing::warn!("this host has an RDMA device, but the test runs on TCP ({reason})");
+        }
+        self.print_header()
+    }
+
+    fn print_header(&self) -> Result<()> {
+        let info = &self.info;
+        let cores: Vec<String> = info.cores.iter().map(usize::to_string).collect();
+        let lines = [
+            ("Test", Some(info.test.clone())),
+            ("Transport", Some(info.transport.clone())),
+            ("I/O", info.io.map(str::to_owned)),
+            ("Fallback reason", info.fallback_reason.clone()),
+            ("Connection type", Some(info.connection_type.to_owned())),
+            ("Device", info.device.clone()),
+            ("GID index", info.gid_index.map(|index| index.to_string())),
+            ("MTU", info.mtu.map(|mtu| mtu.to_string())),
+            ("Threads", Some(info.threads.to_string())),
+            ("Cores", Some(cores.join(","))),
+            ("TX depth", self.depth(|step| step.tx_depth)),
+            ("RX depth", self.depth(|step| step.rx_depth)),
+            ("Verify", info.verify.then(|| "every byte, which the figures include".to_owned())),
+        ];
+        let titles = self.line(self.columns());
+        let rule = "-".repeat(titles.len());
+        print(&rule)?;
+        for (name, value) in lines {
+            value.map_or(Ok(()), |value| print(format_args!(" {name:<15} : {value}")))?;
+        }
+        print(&rule)?;
+        print(titles)
+    }
+
+    /// A depth, which falls as the size grows. `None` if the test has no such queue.
+    fn depth(&self, of: fn(&Step) -> usize) -> Option<String> {
+        let (first, last) = (self.steps.first()?, self.steps.last()?);
+        match (of(first), of(last)) {
+            (0, _) => None,
+            (most, least) if most == least => Some(most.to_string()),
+            (most, least) => Some(format!("{most}, falling to {least} at {} bytes", last.size)),
+        }
+    }
+
+    fn columns(&self) -> &'static [&'static str] {
+        match self.steps[0].test.metric {
+            Metric::Bandwidth => BANDWIDTH_COLUMNS,
+            Metric::HalfRoundTrip | Metric::RoundTrip => LATENCY_COLUMNS,
+        }
+    }
+
+    fn line(&self, cells: &[impl AsRef<str>]) -> String {
+        let widths = self.columns().iter().map(|title| title.len().max(10));
+        let cells =
+            cells.iter().zip(widths).map(|(cell, width)| format!(" {:width$} ", cell.as_ref()));
+        cells.collect::<String>().trim_end().to_owned()
+    }
+
+    /// Prints the result at the next size.
+    pub fn add(&mut self, row: Row) -> Result<()> {
+        if self.output.is_none() {
+            return Ok(());
+        }
+        let mut cells = vec![row.size.to_string(), row.iterations.to_string()];
+        match &row.figures {
+            Figures::Latency(it) => {
+                let spread = [it.t_min, it.t_max, it.t_typical, it.t_avg, it.t_stdev];
+                let times = spread.into_iter().chain([it.percentile_99, it.percentile_99_9]);
+                cells.extend(times.map(|time| format!("{time:.2}")));
+            }
+            Figures::Bandwidth(it) => {
+                cells.extend([it.peak, it.average].map(|rate| format!("{rate:.2}")));
+                cells.push(format!("{:.6}", it.message_rate));
+            }
+        }
+        self.rows.push(row);
+        print(self.line(&cells))
+    }
+
+    /// Ends the table, and writes the JSON.
+    pub fn finish(self) -> Result<()> {
+        let Some(Output(json)) = &self.output else { return Ok(()) };
+        if let Some((path, file)) = json {
+            let all_results = (self.rows.len() > 1).then_some(&self.rows[..]);
+            let json = Json { test_info: &self.info, results: self.rows.last(), all_results };
+            let text = serde_json::to_string_pretty(&json)?;
+            writeln!(&*file, "{text}").with_context(|| format!("cannot write {path:?}"))?;
+        }
+        print("-".repeat(self.line(self.columns()).len()))
+    }
+}
+
+fn has_device() -> bool {
+    Library::system().and_then(Library::ports).is_ok_and(|ports| !ports.is_empty())
+}

@@ -1,0 +1,185 @@
+//! One side of a run, from the side channel's first message to the last line of the report.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use weftline::{Endpoint, Threads};
+use weftline_topology::Topology;
+use weftline_verbs::Library;
+
+use crate::args::Args;
+use crate::channel::{Channel, Listener, Message};
+use crate::conductor::Conductor;
+use crate::loops::Test;
+use crate::plan::{Plan, Step, TIMEOUTS, Wire};
+use crate::report::{Output, Report};
+use crate::terminal;
+use crate::worker::{Job, Seat, Worker};
+
+/// What a host is taken to have if the kernel does not say.
+const ASSUMED_MEMORY: u64 = 8 << 30;
+
+/// What the two sides have settled, as one of them sees it.
+struct Agreement {
+    is_client: bool,
+    plan: Plan,
+    steps: Vec<Step>,
+    endpoint: Endpoint,
+    peer_address: String,
+    peer_timeout: Duration,
+}
+
+/// Serves one client.
+pub fn serve(args: &Args, test: &Test) -> Result<()> {
+    check_device(args)?;
+    let output = Output::open(args.json_path())?;
+    let listener = Listener::bind(args.bind, args.port())?;
+    terminal::say(format_args!("waiting for a client on {}", listener.address()?));
+    let channel = listener.accept(args.timeout, args.timeout())?;
+    run_server(channel, args, test, Some(output))
+}
+
+/// Runs `plan` against the server on `host`.
+pub fn call(args: &Args, plan: &Plan, host: &str) -> Result<()> {
+    check_device(args)?;
+    let steps = plan.steps(host_memory()?)?;
+    let output = Output::open(args.json_path())?;
+    let channel = Channel::connect(host, args.port(), plan.timeout)?;
+    run(channel, Some(output), |channel| propose(channel, args, plan.clone(), steps))
+}
+
+/// Serves the client at the other end of `channel`. Without an output it reports nothing.
+pub fn run_server(
+    channel: Channel,
+    args: &Args,
+    test: &Test,
+    output: Option<Output>,
+) -> Result<()> {
+    run(channel, output, |channel| accept(channel, args, test))
+}
+
+/// Fails at once, rather than when a peer turns up, if verbs is required and cannot be had.
+fn check_device(args: &Args) -> Result<()> {
+    if args.transport == Wire::Verbs {
+        let ports = Library::system().and_then(Library::ports);
+        let chosen = ports.and_then(|ports| args.choice().choose(&ports).map(drop));
+        chosen.or_else(|error| bail!("cannot use verbs: {error}"))?;
+    }
+    Ok(())
+}
+
+fn host_memory() -> Result<u64> {
+    let total = Topology::discover()?.nodes().iter().map(|node| node.memory_bytes).sum();
+    Ok(if total == 0 { ASSUMED_MEMORY } else { total })
+}
+
+fn propose(channel: &mut Channel, args: &Args, plan: Plan, steps: Vec<Step>) -> Result<Agreement> {
+    let endpoint = open_endpoint(channel, args, &plan)?;
+    channel.send(&Message::Hello { plan: plan.clone(), address: endpoint.address().to_string() });
+    match channel.receive(plan.timeout)? {
+        Message::Welcome { address, transport, timeout } if TIMEOUTS.contains(&timeout) => {
+            let (plan, peer_address, peer_timeout) = (Plan { transport, ..plan }, address, timeout);
+            Ok(Agreement { is_client: true, plan, steps, endpoint, peer_address, peer_timeout })
+        }
+        _ => Err(channel.out_of_turn()),
+    }
+}
+
+fn accept(channel: &mut Channel, args: &Args, test: &Test) -> Result<Agreement> {
+    let Message::Hello { mut plan, address: peer_address } = channel.receive(args.timeout())?
+    else {
+        return Err(channel.out_of_turn());
+    };
+    ensure!(
+        plan.test == test.name,
+        "the server runs {} and the client {:.40}; name the same test on both sides",
+        test.name,
+        plan.test
+    );
+    let steps = plan.steps(host_memory()?)?;
+    match (args.transport.required(), plan.transport.required()) {
+        (Some(ours), Some(theirs)) if ours != theirs => {
+            bail!("the server requires {ours} and the client {theirs}; use one transport")
+        }
+        (Some(_), _) => plan.transport = args.transport,
+        (None, _) => {}
+    }
+    let peer_timeout = plan.timeout;
+    plan.timeout = args.timeout.unwrap_or(peer_timeout);
+    let endpoint = open_endpoint(channel, args, &plan)?;
+    let address = endpoint.address().to_string();
+    channel.send(&Message::Welcome { address, transport: plan.transport, timeout: plan.timeout });
+    Ok(Agreement { is_client: false, plan, steps, endpoint, peer_address, peer_timeout })
+}
+
+fn open_endpoint(channel: &Channel, args: &Args, plan: &Plan) -> Result<Endpoint> {
+    let mut builder = Endpoint::builder().listen(channel.local_address()?).contexts(plan.threads);
+    builder = builder.timeout(plan.timeout);
+    if let Some(depth) = plan.tx_depth {
+        // The queue must never be the limit, even with a control message in it.
+        builder = builder.tx_depth(depth + 1024);
+    }
+    if let Some(transport) = plan.transport.required() {
+        builder = builder.transports([transport]);
+    }
+    if let Some(device) = &args.ib_dev {
+        builder = builder.device(device);
+    }
+    if let Some(port) = args.ib_port {
+        builder = builder.device_port(port);
+    }
+    if let Some(index) = args.gid_index {
+        builder = builder.gid_index(index);
+    }
+    if let Some(cores) = &args.cores {
+        builder = builder.cores(cores.iter().copied());
+    }
+    Ok(builder.open()?)
+}
+
+/// Runs this side. The peer hears of a failure before the links close, so it can name the cause.
+fn run(
+    mut channel: Channel,
+    output: Option<Output>,
+    agree: impl FnOnce(&mut Channel) -> Result<Agreement>,
+) -> Result<()> {
+    let mut threads = None;
+    let result =
+        agree(&mut channel).and_then(|deal| work(&mut channel, deal, output, &mut threads));
+    if let Err(error) = &result {
+        channel.send(&Message::Failed(format!("{error:#}")));
+    }
+    // In this order, so that no worker is left waiting to be heard.
+    drop(channel);
+    drop(threads);
+    result
+}
+
+fn work(
+    channel: &mut Channel,
+    agreement: Agreement,
+    output: Option<Output>,
+    threads: &mut Option<Threads<()>>,
+) -> Result<()> {
+    let Agreement { is_client, plan, steps, endpoint, peer_address, peer_timeout } = agreement;
+    let address =
+        peer_address.parse().with_context(|| format!("{} sent a bad address", channel.peer()))?;
+    let mut report = Report::new(output, &plan, &steps, endpoint.cores()?);
+    let job = Arc::new(Job {
+        is_client,
+        peer: endpoint.insert(&address)?,
+        steps,
+        timeout: plan.timeout,
+        seats: (0..plan.threads).map(|_| Seat::default()).collect(),
+        events: channel.sender(),
+    });
+    let shared = Arc::clone(&job);
+    *threads = Some(endpoint.spawn(move |context, stop| {
+        Worker::run(context, stop, &shared);
+        Ok(())
+    })?);
+    let tick = (plan.timeout.min(peer_timeout) / 4).min(Duration::from_secs(1));
+    Conductor::new(channel, &mut report, &job).run(tick)?;
+    report.finish()
+}

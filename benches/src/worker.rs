@@ -1,0 +1,175 @@
+//! A pinned thread's share of a run: its context, its partner on the other side, and its seat.
+//!
+//! A worker never times a wait. It counts its progress, and the conductor stops it if neither side
+//! makes any.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::mpsc::SyncSender;
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+use anyhow::{Result, bail};
+use weftline::{Context, LinkInfo, Peer, Stop, Target};
+
+use crate::channel::Event;
+use crate::measure::Record;
+use crate::pattern::Pattern;
+use crate::plan::Step;
+
+/// What a worker hands its partner at a barrier, such as a window's key.
+pub type Note = Option<String>;
+
+/// What a worker tells the conductor.
+pub enum News {
+    Linked(LinkInfo),
+    Arrived(Note),
+    Measured(Record),
+    Ended(Result<()>),
+}
+
+/// What a worker shares with the conductor, on cache lines of its own.
+#[derive(Default)]
+#[repr(align(128))]
+pub struct Seat {
+    progress: AtomicU64,
+    lifted: AtomicBool,
+    note: Mutex<Note>,
+}
+
+impl Seat {
+    /// A number that changes as the worker gets on.
+    pub fn progress(&self) -> u64 {
+        self.progress.load(Ordering::Relaxed)
+    }
+
+    /// Lets the worker past its barrier.
+    pub fn lift(&self, note: Note) {
+        *self.note.lock().unwrap_or_else(PoisonError::into_inner) = note;
+        self.lifted.store(true, Ordering::Release);
+    }
+}
+
+/// What all the workers of one side are given.
+pub struct Job {
+    pub is_client: bool,
+    pub peer: Peer,
+    pub steps: Vec<Step>,
+    pub timeout: Duration,
+    pub seats: Vec<Seat>,
+    pub events: SyncSender<Event>,
+}
+
+/// One thread of one side.
+pub struct Worker<'a> {
+    pub context: &'a mut Context,
+    /// The context with the same index on the other side.
+    pub partner: Target,
+    job: &'a Job,
+    seat: &'a Seat,
+    stop: &'a Stop,
+}
+
+impl<'a> Worker<'a> {
+    /// The whole life of a thread.
+    pub fn run(context: &'a mut Context, stop: &'a Stop, job: &'a Job) {
+        let (partner, seat) = (job.peer.context(context.index()), &job.seats[context.index()]);
+        let mut worker = Self { context, partner, job, seat, stop };
+        let steps = std::panic::AssertUnwindSafe(|| worker.run_steps());
+        let result = std::panic::catch_unwind(steps).unwrap_or_else(|_| bail!("a thread panicked"));
+        worker.tell(News::Ended(result));
+        // The link stays up until the peer has been told how this side ended.
+        while worker.poll().is_ok() {
+            std::thread::sleep(Duration::from_millis(1));
+        }
+    }
+
+    fn run_steps(&mut self) -> Result<()> {
+        self.context.start_connect(self.partner)?;
+        let link = self.wait(|worker| Ok(worker.context.link(worker.partner)?))?;
+        self.tell(News::Linked(link));
+        for step in &self.job.steps {
+            if self.job.is_client {
+                let record = (step.test.client)(self, step)?;
+                self.tell(News::Measured(record));
+            } else {
+                (step.test.server)(self, step)?;
+            }
+        }
+        self.barrier(None).map(drop)
+    }
+
+    fn tell(&self, news: News) {
+        // Without a conductor the run is over, and the next poll says so.
+        let _ = self.job.events.send(Event::Worker(self.context.index(), news));
+    }
+
+    /// Polls once, and returns whether a completion is ready. It fails when the run is called off.
+    #[inline]
+    pub fn poll(&mut self) -> Result<bool> {
+        if self.stop.is_raised() {
+            return stopped();
+        }
+        Ok(self.context.poll() > 0)
+    }
+
+    /// Polls until `check` finds something, which counts as progress.
+    #[inline]
+    pub fn wait<T>(&mut self, mut check: impl FnMut(&mut Self) -> Result<Option<T>>) -> Result<T> {
+        loop {
+            if let Some(found) = check(self)? {
+                self.progressed();
+                return Ok(found);
+            }
+            self.poll()?;
+        }
+    }
+
+    /// Shows the conductor that this side is getting on.
+    #[inline]
+    pub fn progressed(&self) {
+        self.seat.progress.store(self.seat.progress().wrapping_add(1), Ordering::Relaxed);
+    }
+
+    /// Polls until every worker of both sides has reached the barrier. Returns the partner's note.
+    pub fn barrier(&mut self, note: Note) -> Result<Note> {
+        self.arrive(note);
+        while !self.is_lifted() {
+            self.poll()?;
+            // The conductor may need this core to lift it.
+            std::thread::yield_now();
+        }
+        Ok(self.seat.note.lock().unwrap_or_else(PoisonError::into_inner).take())
+    }
+
+    /// Reaches a barrier without waiting. A server does so, and serves until it is lifted.
+    pub fn arrive(&self, note: Note) {
+        self.seat.lifted.store(false, Ordering::Relaxed);
+        self.tell(News::Arrived(note));
+    }
+
+    /// Whether everyone has reached the barrier that this worker last reached.
+    #[inline]
+    pub fn is_lifted(&self) -> bool {
+        self.seat.lifted.load(Ordering::Acquire)
+    }
+
+    /// How long the peer may take over anything.
+    pub fn timeout(&self) -> Duration {
+        self.job.timeout
+    }
+
+    /// With `--verify`, the pattern of the bytes that this worker provides.
+    pub fn own_pattern(&self, step: &Step) -> Option<Pattern> {
+        step.verify.then(|| Pattern::new(self.job.is_client, self.context.index(), step.size))
+    }
+
+    /// With `--verify`, the pattern of the bytes that its partner provides.
+    pub fn partner_pattern(&self, step: &Step) -> Option<Pattern> {
+        step.verify.then(|| Pattern::new(!self.job.is_client, self.context.index(), step.size))
+    }
+}
+
+#[cold]
+fn stopped() -> Result<bool> {
+    bail!("the run was called off")
+}

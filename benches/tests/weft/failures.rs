@@ -1,0 +1,139 @@
+//! A run that cannot go on exits with 1, says why on both sides, and leaves nothing behind.
+
+use std::fs;
+use std::io::Write;
+use std::net::{TcpListener, TcpStream};
+use std::process::Command;
+
+use serde_json::json;
+
+use crate::process::{Weft, eventually, turn};
+
+/// A server and its client, in the middle of a long run.
+fn running(test: &str, flags: &str) -> (Weft, Weft) {
+    let (server, port) = Weft::serve(test, "127.0.0.1");
+    let mut client =
+        Weft::start(&format!("{test} {flags} --transport tcp -D 600 -p {port} 127.0.0.1"));
+    client.await_header();
+    (server, client)
+}
+
+/// Sends a server one message, as a client would, and keeps the connection open.
+fn tell(port: u16, message: &serde_json::Value) -> TcpStream {
+    let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    let json = message.to_string();
+    let len = (json.len() as u32).to_be_bytes();
+    stream.write_all(&[b"weft\0\0\0\x01", &len[..], json.as_bytes()].concat()).unwrap();
+    stream
+}
+
+/// A live process's parent.
+fn parent_of(process: &str) -> Option<u32> {
+    let stat = fs::read_to_string(format!("/proc/{process}/stat")).ok()?;
+    let mut fields = stat.rsplit_once(") ")?.1.split(' ');
+    fields.next().filter(|&state| state != "Z").and_then(|_| fields.next()?.parse().ok())
+}
+
+#[test]
+fn a_killed_server_fails_its_client() {
+    let _turn = turn();
+    for test in ["tag_lat", "send_bw", "write_lat", "read_bw"] {
+        let (server, client) = running(test, "");
+        drop(server);
+        client.wait().assert_failed(1, "the server at 127.0.0.1:");
+    }
+}
+
+#[test]
+fn a_killed_client_fails_its_server() {
+    let _turn = turn();
+    let (server, client) = running("write_bw", "");
+    drop(client);
+    server.wait().assert_failed(1, "the client at 127.0.0.1:");
+}
+
+#[test]
+fn a_stopped_server_times_out() {
+    let _turn = turn();
+    let (server, client) = running("write_lat", "--timeout 1");
+    let stop = format!("kill -STOP {}", server.child.id());
+    assert!(Command::new("sh").args(["-c", &stop]).status().unwrap().success());
+    client.wait().assert_failed(1, "the server at 127.0.0.1:");
+}
+
+#[test]
+fn the_local_server_does_not_outlive_a_killed_parent() {
+    let _turn = turn();
+    let mut parent = Weft::start("tag_lat --local --transport tcp -D 600");
+    parent.await_header();
+    let names =
+        fs::read_dir("/proc").unwrap().flatten().flat_map(|it| it.file_name().into_string());
+    let children = Vec::from_iter(names.filter(|name| parent_of(name) == Some(parent.child.id())));
+    assert_eq!(children.len(), 1);
+    drop(parent);
+    eventually("the server to exit", || parent_of(&children[0]).is_none().then_some(()));
+}
+
+#[test]
+fn an_absent_peer_times_out() {
+    // The local port of a connection is taken, and nothing listens on it.
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let connection = TcpStream::connect(listener.local_addr().unwrap()).unwrap();
+    let port = connection.local_addr().unwrap().port();
+    let client = Weft::run(&format!("tag_lat --timeout 0.2 -p {port} 127.0.0.1"));
+    client.assert_failed(1, &format!("cannot reach a server at 127.0.0.1 port {port}"));
+    Weft::run("tag_lat --timeout 0.2 --bind 127.0.0.1 -p 0").assert_failed(1, "no client came");
+}
+
+#[test]
+fn a_port_that_is_not_wefts_is_named() {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let port = listener.local_addr().unwrap().port();
+    let client = Weft::start(&format!("tag_lat -p {port} 127.0.0.1"));
+    let (mut stream, _) = listener.accept().unwrap();
+    stream.write_all(b"220 ready\r\n").unwrap();
+    client.wait().assert_failed(1, "is not weft");
+    Weft::run(&format!("tag_lat --timeout 0.2 -p {port} 127.0.0.1")).assert_failed(1, "is silent");
+    Weft::run(&format!("tag_lat --local -p {port}")).assert_failed(1, "cannot listen on 127.0.0.1");
+}
+
+#[test]
+fn different_tests_fail_on_both_sides() {
+    let (server, port) = Weft::serve("tag_lat", "127.0.0.1");
+    let client = Weft::run(&format!("read_bw -p {port} 127.0.0.1"));
+    for side in [client, server.wait()] {
+        side.assert_failed(1, "the server runs tag_lat and the client read_bw");
+    }
+}
+
+#[test]
+fn a_server_refuses_a_plan_that_is_out_of_bounds() {
+    let cases = [
+        ("threads", json!(0), "--threads must be"),
+        ("sizes", json!([1_u64 << 40]), "more than half of this host's"),
+        ("test", json!("\u{1b}[2J"), "name the same test"),
+        ("quota", json!(null), "makes no sense"),
+    ];
+    for (key, value, words) in cases {
+        let mut plan = json!({
+            "test": "tag_bw", "sizes": [8], "quota": { "count": 1 }, "threads": 1,
+            "verify": false, "transport": "tcp", "timeout": { "secs": 10, "nanos": 0 },
+        });
+        plan[key] = value;
+        let (server, port) = Weft::serve("tag_bw", "127.0.0.1");
+        let _stream = tell(port, &json!({ "hello": { "plan": plan, "address": "" } }));
+        server.wait().assert_failed(1, words);
+    }
+}
+
+#[test]
+fn a_device_that_is_missing_is_never_replaced() {
+    Weft::run("tag_lat --local -d no_such_device").assert_failed(1, "cannot use verbs");
+}
+
+#[test]
+fn a_json_file_that_cannot_be_made_fails_before_the_run() {
+    let ended = Weft::run("tag_lat --local --out_json_file missing/out.json");
+    ended.assert_failed(1, "missing/out.json");
+    assert_eq!(ended.stdout, "");
+}
