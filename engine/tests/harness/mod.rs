@@ -1,0 +1,80 @@
+//! What the engine's tests are written with: fabrics, endpoints that one thread drives, and child
+//! processes.
+//!
+//! A test is a `fn(Fabric)`, and [`suite!`] makes a `#[test]` of it for each fabric. Every endpoint
+//! listens on loopback, and dials only ports that its test has bound.
+
+#![allow(dead_code, unused_imports, reason = "each test binary uses a part of the harness")]
+
+mod bytes;
+mod drive;
+mod fabric;
+mod log;
+mod pair;
+mod port;
+mod process;
+pub mod seccomp;
+
+pub use std::time::Duration;
+
+pub use bytes::{Backing, assert_bytes, contents, pattern};
+pub use drive::{Drive, MOMENT, PATIENCE};
+pub use fabric::{A, B, Fabric, open_all, open_one};
+pub use log::Log;
+pub use pair::Pair;
+pub use port::Port;
+pub use process::{Channel, Process, Program, alone, enter};
+pub use weftline::*;
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+/// A length that is announced, and moves when it is matched.
+pub const LONG: usize = 100 * KIB;
+
+/// Asserts that an error's text holds each of `words`.
+#[track_caller]
+pub fn assert_names(error: &impl ToString, words: &[&str]) {
+    let text = error.to_string();
+    for word in words {
+        assert!(text.contains(word), "{text:?} does not name {word:?}");
+    }
+}
+
+/// Asserts that an error says that the peer is out of reach.
+#[track_caller]
+pub fn assert_lost(error: &Error) {
+    use ErrorKind::{NotSent, OutcomeUnknown, PeerLost};
+    assert!(matches!(error.kind(), NotSent | OutcomeUnknown | PeerLost), "{error:?}");
+}
+
+/// Makes a module of tests for each fabric, from the functions of the calling module.
+///
+/// - `every_fabric`: they stay in this process.
+/// - `with_rdma`: they stay in this process, and need a fabric with an RDMA device.
+/// - `with_processes`: they start others, which the fabric must reach too.
+macro_rules! suite {
+    (
+        $(every_fabric: [$($every:ident),* $(,)?],)?
+        $(with_rdma: [$($rdma:ident),* $(,)?],)?
+        $(with_processes: [$($process:ident),* $(,)?],)?
+    ) => {
+        mod tcp {
+            suite!(@each Tcp, cfg(test), $($($every)*)? $($($process)*)?);
+        }
+        mod verbs {
+            suite!(
+                @each Verbs,
+                ignore = "needs an RDMA device: scripts/test runs it on Soft-RoCE",
+                $($($every)*)? $($($rdma)*)? $($($process)*)?
+            );
+        }
+    };
+    (@each $fabric:ident, $attribute:meta, $($test:ident)*) => {$(
+        #[test]
+        #[$attribute]
+        fn $test() {
+            crate::harness::enter(module_path!(), stringify!($test));
+            super::$test(crate::harness::Fabric::$fabric);
+        }
+    )*};
+}
