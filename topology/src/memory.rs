@@ -8,7 +8,7 @@ use std::{fmt, fs, io, ptr};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use crate::{Error, limits};
+use crate::{Error, current_node, limits};
 
 const HUGE_PAGE_BITS: u8 = 21;
 const HUGE_PAGE_BYTES: usize = 1 << HUGE_PAGE_BITS;
@@ -144,6 +144,12 @@ fn map_reserved(len: usize, node: Option<usize>) -> io::Result<MmapRaw> {
     // Strict, because small pages on the right node beat huge pages on the wrong one.
     bind(&map, libc::MPOL_BIND, node);
     map.advise(Advice::PopulateWrite)?;
+    // Without a binding, the kernel takes reserved pages from any node that has them.
+    let wanted = node.or_else(current_node);
+    let mut pages = (0..len).step_by(HUGE_PAGE_BYTES).map(|at| map.as_ptr().wrapping_add(at));
+    if pages.any(|page| node_of_address(page).is_some_and(|found| Some(found) != wanted)) {
+        return Err(io::Error::other("they are on another node"));
+    }
     Ok(map)
 }
 
