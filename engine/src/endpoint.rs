@@ -34,7 +34,7 @@ struct Inner {
     shared: Arc<Shared>,
     local_addr: SocketAddr,
     topology: Topology,
-    placement: OnceLock<Result<Placement>>,
+    placement: OnceLock<Result<Arc<Placement>>>,
     taken: Vec<AtomicBool>,
     _control: ControlThread,
 }
@@ -150,15 +150,15 @@ impl Endpoint {
     /// The CPU for each context when it is pinned. The first call chooses them, and keeps other
     /// Weftline processes on this host off them.
     pub fn cores(&self) -> Result<&[usize]> {
-        self.placement().map(Placement::cpus)
+        self.placement().map(|placement| placement.cpus())
     }
 
     /// What is wrong with those CPUs, such as having to share them. It is logged too.
     pub fn placement_warnings(&self) -> Result<&[String]> {
-        self.placement().map(Placement::warnings)
+        self.placement().map(|placement| placement.warnings())
     }
 
-    fn placement(&self) -> Result<&Placement> {
+    fn placement(&self) -> Result<&Arc<Placement>> {
         let (shared, topology) = (self.shared(), &self.0.topology);
         let place = || {
             let near = match &shared.device {
@@ -168,7 +168,8 @@ impl Endpoint {
             };
             let named = shared.settings.cores.as_deref();
             let placement = topology.place(self.contexts(), near, named).map_err(Error::invalid)?;
-            shared.commands.send(Command::Confine(placement.spare().to_vec()));
+            let placement = Arc::new(placement);
+            shared.commands.send(Command::Placed(Arc::clone(&placement)));
             Ok(placement)
         };
         self.0.placement.get_or_init(place).as_ref().map_err(Error::clone)
@@ -241,20 +242,19 @@ impl Token {
     /// Opens the context on this thread, with its memory on the NUMA node where the thread is
     /// running. Pin the thread first, or use [`open_pinned`](Self::open_pinned).
     pub fn open(self) -> Result<Context> {
-        self.open_with(false)
+        self.open_with(None)
     }
 
     /// Pins this thread to the context's [core](Endpoint::cores), and then opens the context.
     pub fn open_pinned(self) -> Result<Context> {
-        let placement = self.endpoint.placement()?;
+        let placement = Arc::clone(self.endpoint.placement()?);
         weftline_topology::pin_current_thread(placement.cpus()[self.index])
             .map_err(Error::resources)?;
-        let crowded = placement.is_crowded();
-        self.open_with(crowded)
+        self.open_with(Some(placement))
     }
 
-    fn open_with(mut self, crowded: bool) -> Result<Context> {
-        let context = Context::open(self.endpoint.clone(), self.index, crowded)?;
+    fn open_with(mut self, placement: Option<Arc<Placement>>) -> Result<Context> {
+        let context = Context::open(self.endpoint.clone(), self.index, placement)?;
         self.opened = true;
         Ok(context)
     }

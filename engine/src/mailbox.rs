@@ -8,6 +8,7 @@ use std::net::{SocketAddr, TcpStream};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crossbeam_queue::SegQueue;
+use weftline_topology::Placement;
 use weftline_verbs::{QueuePair, Queues};
 
 use crate::protocol::Budget;
@@ -67,8 +68,8 @@ pub(crate) enum Command {
         peer: Peer,
         addresses: Result<Vec<SocketAddr>, String>,
     },
-    /// Keep the control thread to these CPUs.
-    Confine(Vec<usize>),
+    /// Contexts are being pinned. Keep off their CPUs, and watch for others who come to share them.
+    Placed(Arc<Placement>),
     Stop,
 }
 

@@ -37,6 +37,10 @@ pub(crate) struct Link {
     garbled: bool,
     bulk: Option<Socket>,
     asked_for_bulk: bool,
+    /// Nothing more can be read from the second socket.
+    bulk_spent: bool,
+    /// The polls since the last frame. The protocol needs one to post the pulls that it announced.
+    polls_since_end: u8,
     pub(crate) pushes: Transfers,
     pub(crate) pulls: Transfers,
     /// Whether the link is in its transport's list of links with work to do.
@@ -57,6 +61,8 @@ impl Link {
             garbled: false,
             bulk: None,
             asked_for_bulk: false,
+            bulk_spent: false,
+            polls_since_end: 0,
             pushes: Transfers::default(),
             pulls: Transfers::default(),
             listed: false,
@@ -71,9 +77,7 @@ impl Link {
     }
 
     pub(crate) fn set_bulk(&mut self, socket: Socket) {
-        if self.ending.is_none() && self.bulk.is_none() {
-            self.bulk = Some(socket);
-        }
+        self.bulk.get_or_insert(socket);
     }
 
     #[cold]
@@ -113,18 +117,21 @@ impl Link {
             Direction::Out => (&mut self.pushes, libc::POLLOUT, PUSHABLE),
             Direction::In => (&mut self.pulls, libc::POLLIN, PULLABLE),
         };
-        if !transfers.can_move() || self.ending.is_some() {
+        if !transfers.can_move() || (self.ending.is_some() && direction == Direction::Out) {
             return;
         }
         let Some(socket) = self.bulk.as_ref().map(Socket::as_raw_fd) else { return };
         match transfers.advance(socket, direction) {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock && self.ending.is_none() => {
                 transfers.watched = true;
                 ring.watch(socket, events, self.name(request));
             }
-            Err(error) => self.fail(&error),
+            Err(error) => {
+                self.bulk_spent |= direction == Direction::In;
+                self.fail(&error);
+            }
         }
     }
 
@@ -187,7 +194,8 @@ impl Link {
             self.asked_for_bulk = true;
             sink.needs_bulk_lane(self.id);
         }
-        wants_to_move && self.bulk.is_some() && self.ending.is_none()
+        self.polls_since_end = self.polls_since_end.saturating_add((!self.receiving).into());
+        !self.receiving || (wants_to_move && self.bulk.is_some() && self.ending.is_none())
     }
 
     /// Whether the peer's kernel has acknowledged all that was sent. Closing a socket with unread
@@ -203,9 +211,11 @@ impl Link {
         self.ending.is_some() || (sent && self.bulk.as_ref().is_none_or(acknowledged))
     }
 
-    /// Whether the link has ended, and the ring has no request of it left.
+    /// Whether the link has ended, all that had arrived is taken, and the ring has no request of it.
     pub(crate) fn is_over(&self) -> bool {
-        !(self.receiving || self.blocked || self.pushes.watched || self.pulls.watched)
+        let pulling = self.pulls.can_move() && self.bulk.is_some() && !self.bulk_spent;
+        self.polls_since_end > 1
+            && !(pulling || self.blocked || self.pushes.watched || self.pulls.watched)
     }
 
     pub(crate) fn report_end(mut self, sink: &mut impl Sink) {

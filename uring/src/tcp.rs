@@ -41,7 +41,7 @@ impl Tcp {
         self.busy.retain(|&id| {
             let slot = &mut self.links[id as usize];
             let link = slot.as_mut().expect("a listed link exists");
-            link.listed = link.work(&mut self.ring, &mut self.chunks, sink);
+            link.listed = link.work(&mut self.ring, &mut self.chunks, sink) && !link.is_over();
             let listed = link.listed;
             if let Some(link) = slot.take_if(|link| link.is_over()) {
                 link.report_end(sink);

@@ -24,7 +24,7 @@ pub struct Choice {
 }
 
 impl Choice {
-    /// The best of `ports`: one with the wanted address, else the one with the most useful GID.
+    /// The best of `ports`: one with the wanted address, else the fastest that can be routed to.
     pub fn choose<'a>(&self, ports: &'a [Port]) -> Result<&'a Port, Error> {
         let mut left: Vec<&Port> = ports.iter().collect();
         let mut narrow = |keep: &dyn Fn(&Port) -> bool, complain: &dyn Fn(&[&Port]) -> String| {
@@ -62,7 +62,8 @@ impl Choice {
         }
         let rank = |port: &&Port| {
             let near = port.gids.iter().any(|gid| Some(gid.address()) == self.near);
-            (!near, port.gids.iter().map(Class::of).min())
+            let class = port.gids.iter().map(Class::of).min();
+            (!near, class > Some(Class::V2Ipv6), std::cmp::Reverse(port.speed_mbps), class)
         };
         left.into_iter().min_by_key(rank).ok_or(Error::NoDevice)
     }
@@ -146,6 +147,7 @@ mod tests {
             ethernet: true,
             lid: 0,
             mtu: 1024,
+            speed_mbps: 25_000,
             gids,
             needs_grh: true,
             max_message_len: 1 << 30,
@@ -166,6 +168,13 @@ mod tests {
     fn an_active_port_with_a_routable_address_is_preferred() {
         assert_eq!(chosen(Choice::default()), "first");
         assert_eq!(chosen(Choice { near: "10.2.0.1".parse().ok(), ..Choice::default() }), "second");
+    }
+
+    #[test]
+    fn the_fabric_is_preferred_to_a_slower_management_port() {
+        let mut ports = ports();
+        (ports[1].speed_mbps, ports[3].speed_mbps) = (400_000, 200_000);
+        assert_eq!(Choice::default().choose(&ports).unwrap().device, "second");
     }
 
     #[test]

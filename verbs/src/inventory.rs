@@ -54,6 +54,8 @@ pub struct Port {
     pub lid: u16,
     /// Its MTU in bytes.
     pub mtu: u32,
+    /// Its nominal speed in Mbit/s, or zero if that is not known.
+    pub speed_mbps: u32,
     /// Its GIDs.
     pub gids: Vec<Gid>,
     pub(crate) needs_grh: bool,
@@ -155,6 +157,7 @@ impl Handle {
             ethernet,
             lid: attr.lid,
             mtu: 128 << attr.active_mtu.clamp(1, 5),
+            speed_mbps: speed_mbps(attr.active_width, attr.active_speed),
             gids: indices.filter_map(|index| self.gid(number, index, ethernet)).collect(),
             needs_grh: ethernet || attr.flags & sys::QPF_GRH_REQUIRED != 0,
             max_message_len: attr.max_msg_sz,
@@ -187,6 +190,14 @@ impl Handle {
         let prefix_only = raw[8..] == [0; 8] && (raw[..8] == [0; 8] || raw[..2] == [0xfe, 0x80]);
         (!prefix_only).then_some(Gid { index, kind, raw })
     }
+}
+
+/// Both arguments have one bit set, as `ibv_devinfo` decodes them.
+fn speed_mbps(width: u8, speed: u8) -> u32 {
+    let pick =
+        |table: &[u32], bit: u8| table.get(bit.trailing_zeros() as usize).copied().unwrap_or(0);
+    pick(&[1, 4, 8, 12, 2], width)
+        * pick(&[2500, 5000, 10_000, 10_000, 14_000, 25_000, 50_000, 100_000], speed)
 }
 
 impl Drop for Handle {

@@ -5,7 +5,10 @@ mod rma;
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+use weftline_topology::Placement;
 
 pub use messages::{Claim, Envelope, RecvOp, SendOp};
 pub use rma::RmaOp;
@@ -35,15 +38,19 @@ pub struct Context {
     protocol: Protocol,
     endpoint: Endpoint,
     node: Option<usize>,
-    /// Its core is shared, so an idle poll yields.
-    crowded: bool,
+    /// Where it is pinned, if the engine pinned it. On a shared core an idle poll yields.
+    placement: Option<Arc<Placement>>,
     /// Which queue `take` tries first.
     rx_first: bool,
     not_send: PhantomData<*const ()>,
 }
 
 impl Context {
-    pub(crate) fn open(endpoint: Endpoint, index: usize, crowded: bool) -> Result<Self> {
+    pub(crate) fn open(
+        endpoint: Endpoint,
+        index: usize,
+        placement: Option<Arc<Placement>>,
+    ) -> Result<Self> {
         let (shared, node) = (endpoint.shared(), weftline_topology::current_node());
         let (wires, queues) = Wires::open(shared, node)?;
         let protocol = Protocol::new(shared, index as u16);
@@ -53,7 +60,7 @@ impl Context {
             protocol,
             endpoint,
             node,
-            crowded,
+            placement,
             rx_first: false,
             not_send: PhantomData,
         })
@@ -91,7 +98,7 @@ impl Context {
     pub fn poll(&mut self) -> usize {
         let active = self.protocol.poll(&mut self.wires);
         let ready = self.protocol.tx.ready() + self.protocol.rx.ready();
-        if self.crowded && !active && ready == 0 {
+        if !active && ready == 0 && self.placement.as_ref().is_some_and(|it| it.is_crowded()) {
             std::thread::yield_now();
         }
         ready
@@ -230,8 +237,8 @@ macro_rules! tx_options {
             self
         }
 
-        /// Holds the operation until the next `poll` or `submit`, or the next post without this,
-        /// so that several share a doorbell or a system call.
+        /// Lets the operation wait for the next `poll` or `submit` even on an idle link, so that
+        /// several share a doorbell or a system call.
         #[inline]
         pub fn batch(mut self) -> Self {
             self.options.batch = true;

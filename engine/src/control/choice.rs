@@ -142,8 +142,9 @@ impl<N: Network> Control<N> {
                 Ok(false) if now < trial.deadline => {}
                 Ok(false) => {
                     let from = trial.route.gid.address();
-                    let reason =
-                        format!("an RDMA probe from {from} got no answer; check the RDMA path");
+                    let reason = format!(
+                        "an RDMA probe from {from} got no answer; check the path, or name another device"
+                    );
                     self.give_up_on_verbs(incarnation, reason);
                 }
                 Err(error) => {

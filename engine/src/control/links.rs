@@ -33,6 +33,8 @@ pub(super) struct Link {
     opened: bool,
     /// When what the other end owes us is overdue.
     deadline: Option<Duration>,
+    /// The trades that the other end has not answered.
+    pub(super) trades: usize,
 }
 
 struct Ours {
@@ -59,9 +61,20 @@ impl<N: Network> Control<N> {
         let ticket = Ticket::from_le_bytes(host::random());
         let session = self.sessions.get_mut(&incarnation).expect("the session is open");
         session.links.entry((local, remote)).or_default().push(ticket);
-        let (ours, theirs, info, dials, lanes, opened, deadline) = Default::default();
-        let link =
-            Link { incarnation, local, remote, ours, theirs, info, dials, lanes, opened, deadline };
+        let (ours, theirs, info, dials, lanes, opened, deadline, trades) = Default::default();
+        let link = Link {
+            incarnation,
+            local,
+            remote,
+            ours,
+            theirs,
+            info,
+            dials,
+            lanes,
+            opened,
+            deadline,
+            trades,
+        };
         self.links.insert(ticket, link);
         ticket
     }
@@ -352,20 +365,20 @@ impl<N: Network> Control<N> {
         }
     }
 
+    /// A context's link to itself loses both of its ends together.
     fn lose_link(&mut self, ticket: Ticket, reason: &str) {
-        let Some(link) = self.forget_link(ticket) else { return };
-        let (reason, Link { incarnation, local, remote, opened, .. }) = (reason.to_owned(), link);
+        let Some(&Link { incarnation, local, remote, .. }) = self.links.get(&ticket) else {
+            return;
+        };
         let session = self.sessions.get_mut(&incarnation).expect("the session is open");
-        let tickets = session.links.get_mut(&(local, remote)).expect("it is listed");
-        tickets.retain(|&other| other != ticket);
-        if tickets.is_empty() {
-            session.links.remove(&(local, remote));
-        }
-        let identity = session.known.identity;
-        if opened {
-            self.tell_after_grace(incarnation, local, Event::LinkLost { ticket, reason });
-        } else if session.audience.contains(&local) {
-            self.tell_of(incarnation, local, Event::LinkRefused { identity, remote, reason });
+        let (identity, heeded) = (session.known.identity, session.audience.contains(&local));
+        for ticket in session.links.remove(&(local, remote)).expect("it is listed") {
+            let reason = reason.to_owned();
+            if self.forget_link(ticket).is_some_and(|link| link.opened) {
+                self.tell_after_grace(incarnation, local, Event::LinkLost { ticket, reason });
+            } else if heeded {
+                self.tell_of(incarnation, local, Event::LinkRefused { identity, remote, reason });
+            }
         }
     }
 
@@ -387,8 +400,12 @@ impl<N: Network> Control<N> {
     }
 
     pub(super) fn trade(&mut self, ticket: Ticket, handle: u64, key: u64) {
-        if let Some(Link { incarnation, theirs: Some(theirs), .. }) = self.links.get(&ticket) {
-            self.say(*incarnation, &Message::Trade { ticket: theirs.ticket, handle, key });
+        if let Some(Link { incarnation, theirs: Some(theirs), trades, .. }) =
+            self.links.get_mut(&ticket)
+        {
+            *trades += 1;
+            let (incarnation, ticket) = (*incarnation, theirs.ticket);
+            self.say(incarnation, &Message::Trade { ticket, handle, key });
         }
     }
 

@@ -152,7 +152,7 @@ impl<N: Network> Control<N> {
             Command::Remove { incarnation, handles } => self.remove(incarnation, &handles),
             Command::Found { peer, addresses } => self.on_found(peer, addresses),
             // These are for the thread.
-            Command::Confine(_) | Command::Stop => {}
+            Command::Placed(_) | Command::Stop => {}
         }
     }
 
@@ -193,7 +193,7 @@ impl<N: Network> Control<N> {
                 (Ok(Some(message)), Role::Dialling(_)) => self.on_answer(id, message),
                 (Ok(Some(message)), Role::Greeting(_)) => self.on_greeting(id, message),
                 (Ok(Some(message)), &Role::Session(incarnation)) => {
-                    self.on_message(incarnation, message)
+                    self.on_message(id, incarnation, message)
                 }
             };
             if let Err(reason) = handled {
@@ -208,7 +208,7 @@ impl<N: Network> Control<N> {
         match conn.role {
             Role::Dialling(attempt) => self.attempt_failed(attempt.peer, id, conn.remote, reason),
             Role::Greeting(greeting) => self.refuse(id, &greeting, conn.remote, reason),
-            Role::Session(incarnation) => self.end_session(incarnation, reason),
+            Role::Session(incarnation) => self.lose_session_conn(id, incarnation, reason),
             Role::Lane { ticket, .. } => {
                 self.close_link(
                     ticket,

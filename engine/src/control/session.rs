@@ -22,6 +22,8 @@ pub(super) struct Session {
     pub(super) contexts: u16,
     /// We send on the first.
     conns: Vec<ConnId>,
+    /// The one that the peer sends on, once it has.
+    incoming: Option<ConnId>,
     /// Where we have reached its listener.
     pub(super) listener: Option<SocketAddr>,
     pub(super) local_ip: Option<IpAddr>,
@@ -71,6 +73,7 @@ impl<N: Network> Control<N> {
             },
             contexts,
             conns: Vec::new(),
+            incoming: None,
             listener,
             local_ip: self.network.local_address(id).map(|address| address.ip()),
             choice: Choice::default(),
@@ -119,8 +122,14 @@ impl<N: Network> Control<N> {
         self.farewells.push_back(Farewell { due: self.now + GRACE, incarnation, context, event });
     }
 
-    pub(super) fn on_message(&mut self, incarnation: u64, message: Message) -> Result<(), String> {
-        self.sessions.get_mut(&incarnation).expect("its connection is open").heard = self.now;
+    pub(super) fn on_message(
+        &mut self,
+        id: ConnId,
+        incarnation: u64,
+        message: Message,
+    ) -> Result<(), String> {
+        let session = self.sessions.get_mut(&incarnation).expect("its connection is open");
+        (session.heard, session.incoming) = (self.now, Some(id));
         match message {
             Message::Heartbeat => {}
             Message::Goodbye(reason) => return Err(reason.0),
@@ -137,7 +146,12 @@ impl<N: Network> Control<N> {
                 self.on_trade(incarnation, ticket, handle, key)
             }
             Message::Traded { ticket, handle, terms } => {
-                if let Some(context) = self.link_of(incarnation, ticket).map(|link| link.local) {
+                if let Some(link) = self.link_of(incarnation, ticket) {
+                    link.trades = link
+                        .trades
+                        .checked_sub(1)
+                        .ok_or("it answered a trade that was not asked for")?;
+                    let context = link.local;
                     self.tell(context, Event::Traded { handle, terms });
                 }
             }
@@ -158,7 +172,21 @@ impl<N: Network> Control<N> {
         Some(session)
     }
 
-    pub(super) fn end_session(&mut self, incarnation: u64, reason: &str) {
+    /// The peer's last words may be unread on another connection, whose end then ends the session.
+    pub(super) fn lose_session_conn(&mut self, id: ConnId, incarnation: u64, reason: &str) {
+        match self.sessions.get_mut(&incarnation) {
+            Some(session)
+                if session.conns.len() > 1
+                    && session.incoming != Some(id)
+                    && reason == super::thread::HUNG_UP =>
+            {
+                session.conns.retain(|&other| other != id)
+            }
+            _ => self.end_session(incarnation, reason),
+        }
+    }
+
+    fn end_session(&mut self, incarnation: u64, reason: &str) {
         let Some(session) = self.take_session(incarnation) else { return };
         let cause = format!("{} is lost: {reason}", session.known.name);
         tracing::info!("{cause}");

@@ -11,6 +11,8 @@ use mio::net::TcpStream;
 use mio::unix::SourceFd;
 use mio::{Events, Interest, Poll, Registry, Token, Waker};
 
+use weftline_topology::confine_current_thread;
+
 use super::{ConnId, Control, Network, TICK};
 use crate::endpoint::Shared;
 use crate::mailbox::{Command, Commands};
@@ -60,10 +62,13 @@ impl ControlThread {
                 ready: BTreeSet::new(),
                 last_id: DEVICE.0,
             };
-            commands.send(Command::Confine(cpus.to_vec()));
+            let cpus = cpus.to_vec();
             let control = Control::new(Arc::clone(&shared), sockets);
             let thread = std::thread::Builder::new().name("weftline-control".to_owned());
-            let handle = Some(thread.spawn(move || run(control, poll, &listener))?);
+            let handle = Some(thread.spawn(move || {
+                let _ = confine_current_thread(&cpus);
+                run(control, poll, &listener);
+            })?);
             Ok((Self { commands, handle }, shared))
         };
         start()
@@ -83,6 +88,7 @@ impl Drop for ControlThread {
 fn run(mut control: Control<Sockets>, mut poll: Poll, listener: &mio::net::TcpListener) {
     let (start, mut events) = (Instant::now(), Events::with_capacity(1024));
     let (mut wait, mut accepting) = (Some(Duration::ZERO), false);
+    let (mut placement, mut next_look) = (None, Duration::ZERO);
     loop {
         // A signal or a stop interrupts the wait. Timers then wait for what has arrived meanwhile.
         let interrupted = poll.poll(&mut events, wait).is_err();
@@ -100,9 +106,16 @@ fn run(mut control: Control<Sockets>, mut poll: Poll, listener: &mio::net::TcpLi
                     control.leave("it closed its endpoint");
                     return;
                 }
-                Command::Confine(cpus) => _ = weftline_topology::confine_current_thread(&cpus),
+                Command::Placed(placed) => {
+                    let _ = confine_current_thread(placed.spare());
+                    placement = Some(placed);
+                }
                 command => control.on_command(command),
             }
+        }
+        if let Some(placement) = placement.as_ref().filter(|_| control.now >= next_look) {
+            placement.refresh();
+            next_look = control.now + Duration::from_secs(1);
         }
         accepting = accepting && accept(&mut control, listener);
         for id in std::mem::take(&mut control.network.ready) {

@@ -1,7 +1,9 @@
 //! Holding credit: how a receiver bounds the memory of messages that no receive has taken.
 //!
 //! A message costs its sender credit, and frees it on a match. Each link has [`BASE_CREDIT`] of its
-//! own, so none can be starved. Busy links borrow more from the context's [`Budget`].
+//! own, so none can be starved. Busy links borrow more from the context's [`Budget`]. Credit that
+//! a sender has not spent cannot be called back, so half of the budget is lent only to replace
+//! credit that held messages have used.
 
 use std::sync::atomic::{AtomicIsize, Ordering};
 
@@ -36,9 +38,14 @@ impl Budget {
         Self { free: AtomicIsize::new(bytes as isize), total: bytes as isize }
     }
 
-    /// Takes up to `wanted`, but at most one part in `parts` of what is free.
-    fn take(&self, wanted: usize, parts: usize) -> usize {
-        let part = |free: isize| wanted.min(free.max(0) as usize / parts);
+    /// What may be lent for speed rather than for need.
+    fn surplus(&self) -> usize {
+        (self.free.load(Ordering::Relaxed) - self.total / 2).max(0) as usize
+    }
+
+    /// Takes up to `wanted`, but at most half of what is free.
+    fn take(&self, wanted: usize) -> usize {
+        let part = |free: isize| wanted.min(free.max(0) as usize / 2);
         let update = |free| (part(free) > 0).then(|| free - part(free) as isize);
         self.free.fetch_update(Ordering::Relaxed, Ordering::Relaxed, update).map_or(0, part)
     }
@@ -50,7 +57,7 @@ impl Budget {
     /// The credit for a new link, or `None` if departed peers' messages fill the budget twice over.
     pub(crate) fn first_grant(&self) -> Option<u32> {
         let overdrawn = self.free.load(Ordering::Relaxed) < -self.total.max(1 << 20);
-        (!overdrawn).then(|| (BASE_CREDIT + self.take(FIRST_LOAN, 64)) as u32)
+        (!overdrawn).then(|| (BASE_CREDIT + self.take(FIRST_LOAN.min(self.surplus() / 64))) as u32)
     }
 
     /// Takes back the first grant of a link that never opened.
@@ -76,6 +83,15 @@ pub(super) struct Account {
 impl Account {
     pub(super) fn new(granted: usize) -> Self {
         Self { unspent: granted, window: granted, ..Self::default() }
+    }
+
+    /// Gives the budget what the link has beyond its window.
+    fn repay(&mut self, budget: &Budget) {
+        let excess = (self.unspent + self.spare).saturating_sub(self.window).min(self.spare);
+        if excess > 0 {
+            self.spare -= excess;
+            budget.add(excess as isize);
+        }
     }
 
     /// The link is gone. What it still holds stays charged to the budget until it is matched.
@@ -126,9 +142,8 @@ impl Protocol {
         let account = &mut self.links[id].account;
         account.held -= cost;
         account.spare += cost;
-        if account.spare > MOST_UNSPENT {
-            self.desk.budget.add((MOST_UNSPENT / 2) as isize);
-            account.spare -= MOST_UNSPENT / 2;
+        if account.unspent + account.spare > account.window + 2 * DEAREST {
+            account.repay(&self.desk.budget);
         }
         if account.unspent < account.window / 2 {
             self.top_up(id);
@@ -137,13 +152,17 @@ impl Protocol {
 
     fn top_up(&mut self, id: LinkId) {
         let account = &mut self.links[id].account;
-        let wanted = (account.window * 2).min(MOST_UNSPENT) - account.unspent;
-        account.spare += self.desk.budget.take(wanted.saturating_sub(account.spare), 2);
+        let budget = &self.desk.budget;
+        let window =
+            (account.window * 2).min(MOST_UNSPENT).min(BASE_CREDIT + budget.surplus() / 16);
+        let wanted = window.saturating_sub(account.unspent);
+        account.spare += budget.take(wanted.saturating_sub(account.spare));
         let given = wanted.min(account.spare);
         account.spare -= given;
         account.unspent += given;
         account.owed += given;
         account.window = account.unspent.max(BASE_CREDIT);
+        account.repay(budget);
         if account.unspent < DEAREST && !std::mem::replace(&mut account.hungry, true) {
             self.hunger.links.push(id);
         }

@@ -5,7 +5,17 @@ use super::link::{Link, State};
 use super::operation::{Awaits, Op, Task};
 use super::receive::{Stage, UNKEPT};
 use super::responder::Closing;
-use crate::{Request, Target};
+use crate::{Peer, Request, Tag, Target};
+
+fn describe(tag: Option<Tag>, ignore: u64, source: Option<Peer>) -> String {
+    let tag = match (tag, ignore) {
+        (None, _) => "no tag".to_owned(),
+        (Some(_), u64::MAX) => "any tag".to_owned(),
+        (Some(tag), 0) => format!("{tag:?}"),
+        (Some(tag), _) => format!("{tag:?} (ignoring {ignore:#x})"),
+    };
+    source.map_or_else(|| tag.clone(), |source| format!("{tag} from {source}"))
+}
 
 impl Link {
     fn explain(&self) -> Option<String> {
@@ -61,10 +71,17 @@ impl Protocol {
         }
         match (self.receive_of(request).map(|receive| &receive.stage), self.closing_of(request)) {
             (Some(Stage::Posted(filter)), _) => {
-                let (index, others) = (self.index, self.unexpected.len());
-                format!(
-                    "no message has matched {filter:?} on context {index}, where {others} others wait"
-                )
+                let (index, wanted) =
+                    (self.index, describe(filter.tag, filter.ignore, filter.source));
+                let others = match self.unexpected.oldest() {
+                    Some((source, tag)) => format!(
+                        "the oldest of its {} unmatched messages has {}",
+                        self.unexpected.len(),
+                        describe(tag, 0, Some(source))
+                    ),
+                    None => "it has no unmatched message".to_owned(),
+                };
+                format!("no message with {wanted} has reached context {index}; {others}")
             }
             (Some(Stage::Fetching { link, .. }), _) => {
                 format!(

@@ -22,35 +22,30 @@ pub(super) enum State {
     Ending,
 }
 
-/// Something that this side owes, in the order that it became due.
+/// A frame that this side owes.
 pub(super) enum Reply {
     Frame(Frame),
-    /// Read the message that this receive has matched.
-    Fetch {
-        receive: u32,
-    },
     /// Send `len` bytes of this announced message.
     Push {
         op: u32,
         receive: u64,
         len: usize,
     },
-    /// Take the next bytes of the bulk stream, for this receive, this read or this write.
-    PullMessage {
-        receive: u32,
-    },
-    PullRead {
-        op: u32,
-    },
-    PullWrite {
-        op: u64,
-        to: Memory,
-    },
     /// Answer a read.
     Data {
         op: u64,
         from: Memory,
     },
+}
+
+/// A transfer into this side's memory. It needs no frame, so it never waits behind a reply.
+pub(super) enum Intake {
+    /// The message that this receive has matched.
+    Message(u32),
+    /// The answer to this read.
+    Read(u32),
+    /// The bytes of a peer's write.
+    Write { op: u64, to: Memory },
 }
 
 pub(super) struct Link {
@@ -78,11 +73,12 @@ pub(super) struct Link {
 
     /// Accepted operations that have not started, in order.
     pub(super) waiting: VecDeque<u32>,
-    /// Unpaid messages that have stepped aside so that RMA can pass.
+    /// Messages that lack credit or room, and have stepped aside so that RMA can pass.
     pub(super) starved: VecDeque<u32>,
     /// Operations that end when the frame with their number has reached the peer's host.
     pub(super) in_transit: VecDeque<(u32, u32)>,
     pub(super) replies: VecDeque<Reply>,
+    pub(super) intakes: VecDeque<Intake>,
     /// The peer's bulk accesses that are with the transport.
     pub(super) serving: usize,
 
@@ -115,6 +111,7 @@ impl Link {
             starved: VecDeque::new(),
             in_transit: VecDeque::new(),
             replies: VecDeque::new(),
+            intakes: VecDeque::new(),
             serving: 0,
             violation: None,
             names: Vec::new(),

@@ -189,6 +189,14 @@ impl Unexpected {
         self.count
     }
 
+    pub(super) fn oldest(&self) -> Option<(Peer, Option<Tag>)> {
+        self.arrivals
+            .iter()
+            .flatten()
+            .min_by_key(|arrival| arrival.order)
+            .map(|it| (it.source, it.tag))
+    }
+
     #[inline]
     pub(super) fn insert(&mut self, index: u32, source: Peer, tag: Option<Tag>) {
         self.clock += 1;

@@ -3,9 +3,9 @@
 //! A post on an idle link leaves at once. A link is then busy until the next poll or submit, and
 //! what is posted meanwhile leaves together. Whatever finds no room waits on its link, in order.
 
-use weftline_transport::LinkId;
+use weftline_transport::{Action, LinkId};
 
-use super::link::{Reply, State};
+use super::link::{Intake, Reply, State};
 use super::operation::Task;
 use super::{Protocol, credit};
 use crate::wires::Wires;
@@ -40,6 +40,12 @@ impl Protocol {
     #[inline]
     pub(super) fn owe(&mut self, id: LinkId, reply: Reply) {
         self.links[id].replies.push_back(reply);
+        self.hurry(id);
+    }
+
+    #[inline]
+    pub(super) fn expect(&mut self, id: LinkId, intake: Intake) {
+        self.links[id].intakes.push_back(intake);
         self.hurry(id);
     }
 
@@ -79,10 +85,12 @@ impl Protocol {
                 continue;
             }
             if !matches!(link.state, State::Open | State::Up) {
+                // An ending link still takes in what has reached this host.
+                self.take_in(wires, id);
                 continue;
             }
-            let blocked =
-                self.answer(wires, id) == Step::NoRoom || self.advance(wires, id) == Step::NoRoom;
+            let steps = [self.take_in(wires, id), self.answer(wires, id), self.advance(wires, id)];
+            let blocked = steps.contains(&Step::NoRoom);
             let link = &mut self.links[id];
             if acks && link.owes_ack() {
                 link.acknowledge(wires);
@@ -100,19 +108,30 @@ impl Protocol {
         self.flushing.clear();
     }
 
+    /// Starts the link's transfers into our memory.
+    pub(super) fn take_in(&mut self, wires: &mut Wires, id: LinkId) -> Step {
+        while !self.links[id].intakes.is_empty() {
+            if !wires.can_lend(self.links[id].wire) {
+                return Step::NoRoom;
+            }
+            match self.links[id].intakes.pop_front().expect("there is one") {
+                Intake::Message(receive) => self.fetch(wires, receive),
+                Intake::Read(op) => self.pull_read(wires, op),
+                Intake::Write { op, to } => {
+                    self.lend_window(wires, id, Action::Pull, &to, Some(op))
+                }
+            }
+        }
+        Step::Taken
+    }
+
     /// Sends the link's replies.
     pub(super) fn answer(&mut self, wires: &mut Wires, id: LinkId) -> Step {
-        while let Some(mut reply) = self.links[id].replies.pop_front() {
-            let sent = match &mut reply {
+        while let Some(reply) = self.links[id].replies.pop_front() {
+            let sent = match &reply {
                 Reply::Frame(frame) => self.links[id].write(wires, *frame, 0, false).is_some(),
                 Reply::Data { op, from } => self.send_data(wires, id, *op, from),
-                _ if !wires.can_lend(self.links[id].wire) => false,
                 Reply::Push { op, receive, len } => self.push_message(wires, *op, *receive, *len),
-                Reply::Fetch { receive } | Reply::PullMessage { receive } => {
-                    self.fetch(wires, *receive)
-                }
-                Reply::PullRead { op } => self.pull_read(wires, *op),
-                Reply::PullWrite { op, to } => self.pull_write(wires, id, *op, to),
             };
             if !sent {
                 self.links[id].replies.push_front(reply);
@@ -122,33 +141,36 @@ impl Protocol {
         Step::Taken
     }
 
-    /// Starts the link's waiting operations.
+    /// Starts the link's waiting operations. A message that cannot leave steps aside.
     fn advance(&mut self, wires: &mut Wires, id: LinkId) -> Step {
         if self.links[id].state != State::Up {
             return Step::Later;
         }
-        while let Some(&index) = self.links[id].starved.front() {
-            if !self.pay(index) {
-                break;
+        let mut messages = Step::Taken;
+        while let (Step::Taken, Some(&index)) = (messages, self.links[id].starved.front()) {
+            messages = if self.pay(index) { self.start(wires, index) } else { Step::Later };
+            if messages == Step::Taken {
+                self.links[id].starved.pop_front();
             }
-            if self.start(wires, index) == Step::NoRoom {
-                return Step::NoRoom;
-            }
-            self.links[id].starved.pop_front();
         }
         while let Some(&index) = self.links[id].waiting.front() {
-            let is_message = matches!(self.ops[index].task, Task::Send { .. });
-            if is_message && !(self.links[id].starved.is_empty() && self.pay(index)) {
-                self.links[id].starved.push_back(index);
-            } else {
+            if !matches!(self.ops[index].task, Task::Send { .. }) {
                 match self.start(wires, index) {
                     Step::Taken => {}
-                    step => return step,
+                    Step::Later if messages != Step::NoRoom => return Step::Later,
+                    _ => return Step::NoRoom,
+                }
+            } else {
+                if messages == Step::Taken {
+                    messages = if self.pay(index) { self.start(wires, index) } else { Step::Later };
+                }
+                if messages != Step::Taken {
+                    self.links[id].starved.push_back(index);
                 }
             }
             self.links[id].waiting.pop_front();
         }
-        Step::Taken
+        messages
     }
 
     /// Whether a message has its credit, after trying to give it some.

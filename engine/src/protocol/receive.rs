@@ -84,6 +84,7 @@ impl Protocol {
             None => self.posted.insert(index, filter),
             Some(held) => {
                 if let Some(id) = self.deliver_held(index, held) {
+                    self.take_in(wires, id);
                     self.answer(wires, id);
                     self.kick(wires, id, false);
                 }

@@ -5,7 +5,7 @@
 
 use weftline_transport::{Action, LinkId, Remote};
 
-use super::link::Reply;
+use super::link::{Intake, Reply};
 use super::operation::{Awaits, name};
 use super::outgoing::Step;
 use super::receive::{Announced, Stage};
@@ -59,11 +59,10 @@ impl Protocol {
         let pull = Frame::Pull { op: message.op, receive: name(index, receive.serial), len };
         if len == 0 {
             self.finish_fetch(index);
+        } else if native {
+            self.expect(link, Intake::Message(index));
         } else {
-            self.owe(
-                link,
-                if native { Reply::Fetch { receive: index } } else { Reply::Frame(pull) },
-            );
+            self.owe(link, Reply::Frame(pull));
         }
     }
 
@@ -126,12 +125,12 @@ impl Protocol {
             Some(Stage::Fetching { link, asked, .. }) if *link == id && *asked => *asked = false,
             _ => return Err("bytes that were not asked for"),
         }
-        self.owe(id, Reply::PullMessage { receive: name as u32 });
+        self.expect(id, Intake::Message(name as u32));
         Ok(())
     }
 
-    /// Lends a receive's buffer to the transport, to be filled. There is always room.
-    pub(super) fn fetch(&mut self, wires: &mut Wires, index: u32) -> bool {
+    /// Lends a receive's buffer to the transport, to be filled.
+    pub(super) fn fetch(&mut self, wires: &mut Wires, index: u32) {
         let receive = &mut self.receives[index];
         let Stage::Fetching { link: id, envelope, message, .. } = receive.stage else {
             unreachable!("only a matched receive is fetched");
@@ -147,7 +146,6 @@ impl Protocol {
             self.fail_receive(index, error, Some(envelope));
             self.owe(id, Reply::Frame(Frame::Done { op: message.op, failed: true }));
         }
-        true
     }
 
     /// If the transfer failed, the receive fails with its link.

@@ -2,7 +2,7 @@
 
 use weftline_transport::{Action, LinkId};
 
-use super::link::Reply;
+use super::link::{Intake, Reply};
 use super::receive::UNKEPT;
 use super::wire::{Frame, Place};
 use super::{Protocol, Purpose, Violation};
@@ -93,7 +93,7 @@ impl Protocol {
 
     pub(super) fn check_owed(&self, id: LinkId) -> Result<(), Violation> {
         let link = &self.links[id];
-        if link.replies.len() + link.serving > MOST_OWED {
+        if link.replies.len() + link.intakes.len() + link.serving > MOST_OWED {
             Err("too many requests at once")
         } else {
             Ok(())
@@ -151,7 +151,7 @@ impl Protocol {
         len: u64,
     ) -> Result<(), Violation> {
         let to = self.part_for(id, place, Rights::WRITE, len)?;
-        self.owe(id, Reply::PullWrite { op, to });
+        self.expect(id, Intake::Write { op, to });
         Ok(())
     }
 
@@ -180,29 +180,21 @@ impl Protocol {
             let space = link.write(wires, Frame::ReadData { op }, from.len(), false);
             return space.map(|space| from.read(0, space).expect("it is the whole part")).is_some();
         }
-        wires.can_lend(link.wire)
-            && link.write(wires, Frame::ReadBulk { op }, 0, false).is_some()
-            && self.lend_window(wires, id, Action::Push, from, None)
+        let written = link.write(wires, Frame::ReadBulk { op }, 0, false).is_some();
+        if written {
+            self.lend_window(wires, id, Action::Push, from, None);
+        }
+        written
     }
 
-    pub(super) fn pull_write(
-        &mut self,
-        wires: &mut Wires,
-        id: LinkId,
-        op: u64,
-        to: &Memory,
-    ) -> bool {
-        self.lend_window(wires, id, Action::Pull, to, Some(op))
-    }
-
-    fn lend_window(
+    pub(super) fn lend_window(
         &mut self,
         wires: &mut Wires,
         id: LinkId,
         action: Action,
         part: &Memory,
         op: Option<u64>,
-    ) -> bool {
+    ) {
         let link = &mut self.links[id];
         link.serving += 1;
         let (mut payload, purpose) =
@@ -210,7 +202,6 @@ impl Protocol {
         wires
             .lend(link.wire, action, &mut payload, part.len(), purpose)
             .expect("a stream registers nothing");
-        true
     }
 
     pub(super) fn on_served(&mut self, id: LinkId, landed: Option<u64>) {

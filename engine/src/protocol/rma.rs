@@ -6,7 +6,7 @@
 
 use weftline_transport::{Action, LinkId, Remote};
 
-use super::link::{Reply, State};
+use super::link::{Intake, Reply, State};
 use super::operation::{Awaits, Options, Task, name};
 use super::outgoing::Step;
 use super::wire::{Frame, Place};
@@ -281,13 +281,11 @@ impl Protocol {
     pub(super) fn on_read_bulk(&mut self, id: LinkId, name: u64) -> Result<(), Violation> {
         let index = self.named_op(id, name, &[Awaits::Data])?;
         self.ops[index].awaits = Awaits::Reply;
-        self.owe(id, Reply::PullRead { op: index });
+        self.expect(id, Intake::Read(index));
         Ok(())
     }
 
-    /// There is always room.
-    pub(super) fn pull_read(&mut self, wires: &mut Wires, index: u32) -> bool {
+    pub(super) fn pull_read(&mut self, wires: &mut Wires, index: u32) {
         self.lend_op(wires, index, Action::Pull, self.ops[index].len, Awaits::Nothing);
-        true
     }
 }

@@ -85,6 +85,8 @@ pub(super) struct Link {
     /// The number of the queue's first request.
     retired: u32,
     unsignalled: usize,
+    /// The send buffers that its requests hold.
+    slots: usize,
     frames: u32,
     /// Packets that we may send.
     pub(super) credit: u32,
@@ -104,6 +106,7 @@ impl Link {
             posted: 0,
             retired: 0,
             unsignalled: 0,
+            slots: 0,
             frames: 0,
             credit: FIRST_CREDIT,
             allowed: FIRST_CREDIT,
@@ -116,6 +119,11 @@ impl Link {
     #[inline]
     pub(super) fn unposted(&self) -> usize {
         self.queue.len() - self.posted
+    }
+
+    #[inline]
+    pub(super) fn can_take_slot(&self, slots: &Slots) -> bool {
+        self.slots < slots.most_a_link && !slots.free.is_empty()
     }
 
     /// Adds a frame to the packet that is being filled, or starts one.
@@ -137,9 +145,10 @@ impl Link {
             return None;
         }
         if self.unposted() == 0 || !self.queue.back().is_some_and(fits) {
-            let credit = self.credit.checked_sub(1)?;
+            let credit = self.credit.checked_sub(1).filter(|_| self.can_take_slot(slots))?;
             let slot = slots.free.pop()?;
             self.credit = credit;
+            self.slots += 1;
             let empty = Request::empty(Kind::Packet { frames: 0, awaited: false });
             let (start, key) = (slots.start(slot), slots.key);
             self.queue.push_back(Request { start, key, slot: Some(slot), ..empty });
@@ -198,6 +207,7 @@ impl Link {
                 _ => request.copy_to = start,
             }
         }
+        self.slots += usize::from(request.slot.is_some());
         self.queue.push_back(request);
     }
 
@@ -306,6 +316,7 @@ impl Link {
         if self.is_inline(&request) {
             wr.send_flags = sys::SEND_INLINE;
             // Posting copies the bytes, and nothing takes a slot before then.
+            self.slots -= usize::from(request.slot.is_some());
             slots.free.extend(self.queue[index].slot.take());
         }
         (sys::Sge { addr: request.start as u64, length: request.len as u32, lkey: request.key }, wr)
@@ -337,6 +348,7 @@ impl Link {
                     unsafe { request.copy_to.copy_from_nonoverlapping(request.start, request.len) };
                 }
             }
+            self.slots -= usize::from(request.slot.is_some());
             supplies.slots.free.extend(request.slot);
             if let Some(token) = request.token {
                 sink.finished(token, outcome);

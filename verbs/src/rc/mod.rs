@@ -22,7 +22,7 @@ const COMPLETIONS_A_POLL: usize = 32;
 const RECEIVES: usize = 256;
 const FEWEST_RECEIVES: usize = 2 * FIRST_CREDIT as usize;
 const REFILL_BATCH: usize = 16;
-const MOST_CREDIT: usize = 128;
+const MOST_CREDIT: usize = 64;
 const LEAST_CREDIT: usize = 4;
 /// Packets that only return credit cost none. At most this many are unread on a link.
 const CREDIT_PACKETS: usize = 3;
@@ -40,6 +40,8 @@ pub struct Rc {
     batch: [sys::Wc; COMPLETIONS_A_POLL],
     unread: std::ops::Range<usize>,
     receives: usize,
+    /// The packets that all peers together may send.
+    promised: u32,
     alarms_seen: u32,
     queues: Arc<Queues>,
     supplies: Supplies,
@@ -73,6 +75,7 @@ impl Rc {
             batch: [sys::Wc::default(); COMPLETIONS_A_POLL],
             unread: 0..0,
             receives,
+            promised: 0,
             alarms_seen: 0,
             queues,
             supplies: Supplies {
@@ -169,7 +172,10 @@ impl Rc {
         if len == 0 {
             return;
         }
-        link.allowed = link.allowed.saturating_sub(1);
+        if link.allowed > 0 {
+            link.allowed -= 1;
+            self.promised -= 1;
+        }
         if self.heard.last() != Some(&id) {
             self.heard.push(id);
         }
@@ -188,13 +194,21 @@ impl Rc {
         if let Err(error) = self.supplies.slots.refill(&self.queues) {
             return self.end_all(&format!("cannot post receives: {error}"), |_| true);
         }
-        let share = (self.receives / self.by_number.len().max(1)).saturating_sub(CREDIT_PACKETS);
-        let share = share.clamp(LEAST_CREDIT, MOST_CREDIT) as u32;
+        let links = self.by_number.len().max(1);
+        let share = (self.receives / links)
+            .saturating_sub(CREDIT_PACKETS)
+            .clamp(LEAST_CREDIT, MOST_CREDIT) as u32;
+        // An idle link keeps its credit, so growth leaves a quarter of the queue for links to come.
+        let limit = (self.receives * 3 / 4).saturating_sub(links * CREDIT_PACKETS) as u32;
         while let Some(id) = self.heard.pop() {
             let Some(link) = &mut self.links[id as usize] else { continue };
-            link.owed += share.saturating_sub(link.allowed);
-            link.allowed = link.allowed.max(share);
-            if link.owed >= share / 2 && link.ending.is_none() {
+            let room = limit.saturating_sub(self.promised);
+            let more =
+                share.min(FIRST_CREDIT.max(link.allowed + room)).saturating_sub(link.allowed);
+            link.owed += more;
+            link.allowed += more;
+            self.promised += more;
+            if link.owed > 0 && link.owed >= link.allowed / 2 && link.ending.is_none() {
                 link.return_credit();
                 self.submit(id);
             }
@@ -225,6 +239,7 @@ impl Rc {
             let id = self.ending.swap_remove(index);
             let link = self.links[id as usize].take().expect("an ending link exists");
             self.by_number.remove(&link.pair.number());
+            self.promised -= link.allowed;
             link.report_end(&mut self.supplies, sink);
         }
     }
@@ -243,6 +258,7 @@ impl Transport for Rc {
         assert!(self.links[link as usize].is_none(), "the link is in use");
         let failed = pair.signals.failed.load(Ordering::Acquire);
         self.by_number.insert(pair.number(), link);
+        self.promised += FIRST_CREDIT;
         self.links[link as usize] = Some(Link::new(link, pair));
         if failed {
             self.end(link, "the queue pair failed");
@@ -256,8 +272,7 @@ impl Transport for Rc {
 
     #[inline]
     fn can_post(&self, link: LinkId) -> bool {
-        matches!(self.links.get(link as usize), Some(Some(_)))
-            && !self.supplies.slots.free.is_empty()
+        matches!(self.links.get(link as usize), Some(Some(link)) if link.can_take_slot(&self.supplies.slots))
     }
 
     #[inline]

@@ -25,6 +25,8 @@ pub(super) struct Slots {
     pub(super) key: u32,
     /// Free send buffers. The last freed is the next used, while it is still in the cache.
     pub(super) free: Vec<Slot>,
+    /// The most of them that one link may hold, so that a stalled link cannot stop the others.
+    pub(super) most_a_link: usize,
     /// Receive buffers that are not in the receive queue.
     pub(super) spent: Vec<Slot>,
 }
@@ -46,6 +48,7 @@ impl Slots {
             memory: ManuallyDrop::new(memory),
             base,
             free: (receives..receives + sends).rev().map(|slot| slot as Slot).collect(),
+            most_a_link: sends / 2,
             spent: (0..receives as Slot).collect(),
         })
     }

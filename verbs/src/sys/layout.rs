@@ -36,7 +36,7 @@ check! {
     }
     PortAttr >= ibv_port_attr {
         state, max_mtu, active_mtu, gid_tbl_len, port_cap_flags, max_msg_sz, pkey_tbl_len, lid,
-        sm_lid, link_layer, flags
+        sm_lid, active_width, active_speed, phys_state, link_layer, flags
     }
     RawGid == ibv_gid { raw }
     GidEntry == ibv_gid_entry { gid, gid_index, port_num, gid_type, ndev_ifindex }
