@@ -4,6 +4,7 @@
 mod harness;
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::backtrace::Backtrace;
 use std::cell::Cell;
 use std::os::unix::process::ExitStatusExt;
 
@@ -22,6 +23,8 @@ suite! {
 
 thread_local! {
     static ALLOCATIONS: Cell<usize> = const { Cell::new(0) };
+    /// While it is set, each allocation prints where it came from.
+    static IS_WARM: Cell<bool> = const { Cell::new(false) };
 }
 
 struct Counting;
@@ -29,10 +32,15 @@ struct Counting;
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
-// SAFETY: the system's allocator does the work, and the count needs no allocation or destructor.
+// SAFETY: the system's allocator does the work, and the thread-locals need no allocation or destructor.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        ALLOCATIONS.set(ALLOCATIONS.get() + 1);
+        let count = ALLOCATIONS.get() + 1;
+        if IS_WARM.replace(false) {
+            eprintln!("allocating {} bytes at:\n{}", layout.size(), Backtrace::force_capture());
+            IS_WARM.set(true);
+        }
+        ALLOCATIONS.set(count);
         // SAFETY: the caller's promises are the same.
         unsafe { System.alloc(layout) }
     }
@@ -99,7 +107,12 @@ impl Traffic {
         assert!(cold > 0, "the allocator counts");
         (0..rounds).for_each(|_| round(&mut self));
         let warm = ALLOCATIONS.get();
-        (0..2 * rounds).for_each(|_| round(&mut self));
+        IS_WARM.set(true);
+        // One round that allocates is enough, and keeps the report short.
+        for _ in (0..2 * rounds).take_while(|_| ALLOCATIONS.get() == warm) {
+            round(&mut self);
+        }
+        IS_WARM.set(false);
         assert_eq!(
             ALLOCATIONS.get() - warm,
             0,
