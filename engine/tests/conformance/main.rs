@@ -12,6 +12,7 @@ mod admission;
 mod completions;
 mod contexts;
 mod credits;
+mod isolation;
 mod matching;
 mod messages;
 mod processes;
