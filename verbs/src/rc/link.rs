@@ -101,8 +101,8 @@ impl Link {
     pub(super) fn new(id: LinkId, pair: QueuePair) -> Self {
         Self {
             id,
+            queue: VecDeque::with_capacity(pair.depth),
             pair,
-            queue: VecDeque::new(),
             posted: 0,
             retired: 0,
             unsignalled: 0,
