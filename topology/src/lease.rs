@@ -23,10 +23,11 @@ pub(crate) struct Registry {
 #[derive(Debug)]
 pub(crate) struct Lease {
     pub(crate) cpu: usize,
-    /// Every lower slot was held when this one was taken.
-    pub(crate) slot: usize,
     _socket: UnixDatagram,
 }
+
+/// More hold the CPU than were counted.
+pub(crate) struct Outnumbered;
 
 impl Registry {
     /// The names that every Weftline process uses.
@@ -42,12 +43,25 @@ impl Registry {
 
     /// Takes the lowest free slot of `cpu`, unless all are held or sockets are not to be had.
     pub(crate) fn take(&self, cpu: usize) -> Option<Lease> {
+        self.take_behind(cpu, SLOTS).ok().flatten()
+    }
+
+    /// The same, but it fails if more than `others` hold the CPU. It then never takes a slot, which
+    /// those others could see and mistake for company.
+    pub(crate) fn take_behind(
+        &self,
+        cpu: usize,
+        others: usize,
+    ) -> Result<Option<Lease>, Outnumbered> {
         for slot in 0..SLOTS {
+            if slot > others {
+                return Err(Outnumbered);
+            }
             match self.address(cpu, slot).and_then(|address| UnixDatagram::bind_addr(&address)) {
                 Ok(socket) => {
                     // Nobody reads the socket, so let nothing queue on it. It holds the name anyway.
                     let _ = socket.shutdown(Shutdown::Read);
-                    return Some(Lease { cpu, slot, _socket: socket });
+                    return Ok(Some(Lease { cpu, _socket: socket }));
                 }
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
                 Err(error) => {
@@ -56,7 +70,7 @@ impl Registry {
                 }
             }
         }
-        None
+        Ok(None)
     }
 
     /// Counts the leases on `cpu`. It connects rather than binds, so it never looks like a holder.

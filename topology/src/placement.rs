@@ -112,16 +112,12 @@ impl Topology {
             let best = candidates.iter().min_by_key(|cpu| load.on(cpu));
             let best = best.expect("a topology has an allowed CPU");
             let registry = self.registry().filter(|_| !cpus.contains(&best.id));
-            if let Some(lease) = registry.and_then(|registry| registry.take(best.id)) {
-                let (counted, _) = load.on(best);
-                if lease.slot > counted {
-                    // Another process got there after the count. Slots are few, so this ends.
-                    load.add(best, lease.slot - counted);
-                    continue;
-                }
-                leases.push(lease);
-            }
+            let lease = registry
+                .map_or(Ok(None), |registry| registry.take_behind(best.id, load.on(best).0));
             load.add(best, 1);
+            // Another process may have got there after the count. Slots are few, so this ends.
+            let Ok(lease) = lease else { continue };
+            leases.extend(lease);
             cpus.push(best.id);
         }
         (cpus, leases)
