@@ -4,8 +4,6 @@
 //! shape a message matches exactly one key, so a match costs one lookup for each shape in use,
 //! however many receives or messages wait. Entries are named by the caller's slab indices.
 
-use std::collections::hash_map::Entry;
-
 use foldhash::HashMap;
 
 use crate::{Filter, Peer, Tag};
@@ -66,47 +64,61 @@ fn set<T: Copy>(table: &mut Vec<T>, index: u32, value: T) {
     table[index as usize] = value;
 }
 
+/// The first and last entries of a queue.
+type Ends = (u32, u32);
+
 /// A queue of entries for each key, doubly linked so that any entry can leave.
 #[derive(Default)]
 struct Lists {
-    ends: HashMap<Key, (u32, u32)>,
+    /// One queue is kept outside the map, so that a stream with one key hashes nothing.
+    front: Option<(Key, Ends)>,
+    others: HashMap<Key, Ends>,
     /// Each entry's previous and next.
     neighbours: Vec<(u32, u32)>,
 }
 
 impl Lists {
     #[inline]
-    fn first(&self, key: &Key) -> Option<u32> {
-        self.ends.get(key).map(|&(first, _)| first)
+    fn ends(&mut self, key: &Key) -> Option<&mut Ends> {
+        match &mut self.front {
+            Some((front, ends)) if front == key => Some(ends),
+            _ if self.others.is_empty() => None,
+            _ => self.others.get_mut(key),
+        }
+    }
+
+    #[inline]
+    fn first(&mut self, key: &Key) -> Option<u32> {
+        self.ends(key).map(|&mut (first, _)| first)
     }
 
     #[inline]
     fn push(&mut self, key: Key, index: u32) {
-        let (_, last) = self.ends.entry(key).or_insert((index, NONE));
-        let previous = std::mem::replace(last, index);
-        set(&mut self.neighbours, index, (previous, NONE));
-        if previous != NONE {
-            self.neighbours[previous as usize].1 = index;
+        let previous = self.ends(&key).map(|(_, last)| std::mem::replace(last, index));
+        set(&mut self.neighbours, index, (previous.unwrap_or(NONE), NONE));
+        match (previous, &self.front) {
+            (Some(previous), _) => self.neighbours[previous as usize].1 = index,
+            (None, None) => self.front = Some((key, (index, index))),
+            (None, Some(_)) => _ = self.others.insert(key, (index, index)),
         }
     }
 
     #[inline]
-    fn remove(&mut self, key: Key, index: u32) {
+    fn remove(&mut self, key: &Key, index: u32) {
         let (previous, next) = self.neighbours[index as usize];
-        if previous != NONE {
-            self.neighbours[previous as usize].1 = next;
-        }
-        if next != NONE {
-            self.neighbours[next as usize].0 = previous;
-        }
-        if (previous == NONE || next == NONE)
-            && let Entry::Occupied(mut ends) = self.ends.entry(key)
-        {
-            match (previous, next) {
-                (NONE, NONE) => _ = ends.remove(),
-                (NONE, _) => ends.get_mut().0 = next,
-                _ => ends.get_mut().1 = previous,
+        if (previous, next) == (NONE, NONE) {
+            if self.front.take_if(|(front, _)| front == key).is_none() {
+                self.others.remove(key);
             }
+            return;
+        }
+        match previous {
+            NONE => self.ends(key).expect("the entry is queued").0 = next,
+            _ => self.neighbours[previous as usize].1 = next,
+        }
+        match next {
+            NONE => self.ends(key).expect("the entry is queued").1 = previous,
+            _ => self.neighbours[next as usize].0 = previous,
         }
     }
 }
@@ -138,15 +150,23 @@ impl Posted {
     /// Removes and returns the oldest receive that takes the message.
     #[inline]
     pub(super) fn take(&mut self, source: Peer, tag: Option<Tag>) -> Option<u32> {
-        let keys = self.shapes.iter().filter_map(|(shape, _)| shape.key(source, tag));
-        let candidates = keys.filter_map(|key| Some((self.lists.first(&key)?, key)));
-        let (index, key) = candidates.min_by_key(|&(index, _)| self.order(index))?;
-        self.unlink(index, key);
+        let mut oldest: Option<(u32, usize)> = None;
+        for (position, (shape, _)) in self.shapes.iter().enumerate() {
+            if let Some(index) = shape.key(source, tag).and_then(|key| self.lists.first(&key))
+                && oldest.is_none_or(|(other, _)| self.order(index) < self.order(other))
+            {
+                oldest = Some((index, position));
+            }
+        }
+        let (index, position) = oldest?;
+        self.unlink(index, &self.shapes[position].0.key(source, tag)?, position);
         Some(index)
     }
 
     pub(super) fn remove(&mut self, index: u32, filter: Filter) {
-        self.unlink(index, Key::of(filter));
+        let key = Key::of(filter);
+        let position = self.shapes.iter().position(|(shape, _)| *shape == key.shape);
+        self.unlink(index, &key, position.expect("a posted receive's shape is listed"));
     }
 
     #[inline]
@@ -154,11 +174,10 @@ impl Posted {
         self.order[index as usize]
     }
 
+    /// `position` is that of the key's shape.
     #[inline]
-    fn unlink(&mut self, index: u32, key: Key) {
+    fn unlink(&mut self, index: u32, key: &Key, position: usize) {
         self.lists.remove(key, index);
-        let position = self.shapes.iter().position(|(shape, _)| *shape == key.shape);
-        let position = position.expect("a posted receive's shape is listed");
         self.shapes[position].1 -= 1;
         if self.shapes[position].1 == 0 {
             self.shapes.swap_remove(position);
@@ -233,7 +252,7 @@ impl Unexpected {
         self.count -= 1;
         for (shape, lists) in &mut self.indexes {
             if let Some(key) = shape.key(arrival.source, arrival.tag) {
-                lists.remove(key, index);
+                lists.remove(&key, index);
             }
         }
     }
@@ -242,7 +261,8 @@ impl Unexpected {
     fn build_index(&mut self, shape: Shape) -> usize {
         let reused = if self.indexes.len() == INDEXES { self.indexes.pop() } else { None };
         let mut lists = reused.map(|(_, lists)| lists).unwrap_or_default();
-        lists.ends.clear();
+        lists.front = None;
+        lists.others.clear();
         self.sorting.extend((0..).zip(&self.arrivals).filter_map(|(index, arrival)| {
             let Arrival { order, source, tag } = (*arrival)?;
             Some((order, index, shape.key(source, tag)?))

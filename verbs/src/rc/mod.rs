@@ -112,7 +112,7 @@ impl Rc {
     }
 
     /// Handles a batch of completions. Returns whether it left the queue empty.
-    #[inline]
+    #[inline(always)]
     fn complete(&mut self, sink: &mut impl Sink) -> bool {
         // A packet can come before its link is attached, but not before the link is in the
         // context's mailbox. So an unknown queue pair's packet waits for one more poll.
@@ -121,11 +121,20 @@ impl Rc {
             let (queues, room) = (&self.queues, COMPLETIONS_A_POLL as _);
             // SAFETY: the queue is live, and the batch has this much room.
             let count = unsafe { (queues.poll_cq)(queues.cq, room, self.batch.as_mut_ptr()) };
+            if count == 0 {
+                return true;
+            }
             if count < 0 {
                 self.end_all("the completion queue failed", |_| true);
             }
             self.unread = 0..count.max(0) as usize;
         }
+        self.handle_unread(second_try, sink)
+    }
+
+    /// Kept apart so that an idle poll stays short.
+    #[inline(never)]
+    fn handle_unread(&mut self, second_try: bool, sink: &mut impl Sink) -> bool {
         while !self.unread.is_empty() {
             let completion = self.batch[self.unread.start];
             if completion.wr_id & RECEIVE == 0 {
