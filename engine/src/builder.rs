@@ -137,7 +137,8 @@ impl Builder {
         Self { cores: Some(cores.into_iter().collect()), ..self }
     }
 
-    /// The level of sends and writes that name none. The default is [`Level::Transmit`].
+    /// The level of operations that name none, until a context sets its own. The default is
+    /// [`Level::Transmit`].
     pub fn level(self, level: Level) -> Self {
         Self { level, ..self }
     }
@@ -172,6 +173,11 @@ impl Builder {
 
     pub(crate) fn context_count(&self) -> usize {
         self.tx_contexts.max(self.rx_contexts)
+    }
+
+    /// The background context comes after the numbered ones, and has an rx half.
+    pub(crate) fn has_rx_half(&self, context: u16) -> bool {
+        usize::from(context) < self.rx_contexts || usize::from(context) == self.context_count()
     }
 
     fn check(&self) -> Result<()> {

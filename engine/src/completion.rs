@@ -1,8 +1,9 @@
 //! What an operation reports when it ends, and what that report promises.
 
-use crate::{Buffer, Error, Result, Tag, Target};
+use crate::{Buffer, Error, Number, Result, Tag, Target};
 
-/// What the completion of a send or a write promises. The engine may give more, never less.
+/// What the completion of a send, a write or an atomic promises. The engine may give more, never
+/// less.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Level {
@@ -11,6 +12,10 @@ pub enum Level {
     /// The peer's host has the data, so the sender may exit.
     #[default]
     Transmit,
+    /// The target can see it: a write is in its memory and counted, a message is in its rx context.
+    Delivery,
+    /// A receive has taken the message. For a write or an atomic it means `Delivery`.
+    Match,
 }
 
 /// Names an accepted operation, on the context that accepted it.
@@ -34,8 +39,29 @@ pub enum Kind {
     Write,
     /// A read from a remote window.
     Read,
+    /// An atomic or an accumulate on a remote window.
+    Atomic,
+    /// A flush.
+    Flush,
     /// The closing of a window.
     CloseWindow,
+    /// The removal of a region from a dynamic window.
+    RemoveRegion,
+    /// A change to a window's number of counters.
+    ResizeCounters,
+    /// An event at the target: a peer has written to a window.
+    RemoteWrite,
+    /// An event at the target: a peer has read from a window.
+    RemoteRead,
+    /// An event at the target: a peer has done an atomic on a window.
+    RemoteAtomic,
+}
+
+impl Kind {
+    #[inline]
+    pub(crate) fn is_event(self) -> bool {
+        matches!(self, Self::RemoteWrite | Self::RemoteRead | Self::RemoteAtomic)
+    }
 }
 
 /// The end of an operation. Every accepted operation has exactly one, unless it is silent and
@@ -43,9 +69,9 @@ pub enum Kind {
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Completion {
-    /// What `post` returned.
+    /// What `post` returned. An event at a target has one that names nothing.
     pub request: Request,
-    /// The value given to the operation's `user`, or zero.
+    /// The value given to the operation's `user`, or to the window's, or zero.
     pub user: u64,
     /// The kind of operation.
     pub kind: Kind,
@@ -53,12 +79,14 @@ pub struct Completion {
     pub result: Result<()>,
     /// The bytes moved. For a truncated receive it is the message's whole length.
     pub len: usize,
-    /// The context that sent a received message. A reply can be sent straight to it.
+    /// The context that sent a message or made an access. A reply can be sent straight to it.
     pub source: Option<Target>,
     /// A received message's tag.
     pub tag: Option<Tag>,
-    /// A received message's immediate data.
+    /// The immediate data of a received message, or of a peer's access.
     pub immediate: Option<u64>,
+    /// The offset of an event, or the bits that an atomic fetched.
+    pub(crate) word: Option<u64>,
     /// The operation's own buffer, at the length that it was posted with.
     pub buffer: Option<Buffer>,
 }
@@ -75,6 +103,7 @@ impl Completion {
             source: None,
             tag: None,
             immediate: None,
+            word: None,
             buffer: None,
         }
     }
@@ -83,6 +112,21 @@ impl Completion {
     #[inline]
     pub fn data(&self) -> &[u8] {
         self.buffer.as_deref().map_or(&[], |bytes| &bytes[..self.len.min(bytes.len())])
+    }
+
+    /// For an event at a target, where in the window the access began.
+    #[inline]
+    pub fn offset(&self) -> Option<u64> {
+        self.word.filter(|_| self.kind.is_event())
+    }
+
+    /// The old value that a fetching atomic found, or the operation's error.
+    #[inline]
+    pub fn fetched<T: Number>(&self) -> Result<T> {
+        self.result.clone()?;
+        let bits = self.word.filter(|_| self.kind == Kind::Atomic && self.len == size_of::<T>());
+        bits.map(T::with_bits)
+            .ok_or_else(|| Error::invalid("the operation did not fetch a number of that size"))
     }
 
     /// The completion if it succeeded, else its error. The buffer is dropped with an error.

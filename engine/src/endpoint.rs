@@ -60,7 +60,8 @@ impl Endpoint {
         let local_addr = listener.local_addr().map_err(Error::resources)?;
         let namespace = host::namespace();
         let address = host::new_address(local_addr, namespace);
-        let contexts = 0..settings.context_count();
+        // The last is the background context.
+        let contexts = 0..=settings.context_count();
         let (control, shared) =
             ControlThread::start(listener, topology.allowed(), |commands| Shared {
                 peers: Mutex::new(AddressVector::new(address.incarnation as u32)),
@@ -102,7 +103,7 @@ impl Endpoint {
 
     /// How many contexts it has: the larger of the numbers of tx and rx halves.
     pub fn contexts(&self) -> usize {
-        self.0.taken.len()
+        self.shared().settings.context_count()
     }
 
     /// Adds a peer by its address. Nothing is sent until a context uses it. An endpoint that is
@@ -133,7 +134,7 @@ impl Endpoint {
     /// The token that opens context `index`. There is one, and it is free again if it is dropped
     /// unopened.
     pub fn token(&self, index: usize) -> Result<Token> {
-        let taken = self.0.taken.get(index).ok_or_else(|| {
+        let taken = self.0.taken[..self.contexts()].get(index).ok_or_else(|| {
             Error::invalid(format!(
                 "there is no context {index}: the endpoint has {}",
                 self.contexts()
@@ -145,6 +146,24 @@ impl Endpoint {
             )));
         }
         Ok(Token { endpoint: self.clone(), index, opened: false })
+    }
+
+    pub(crate) fn background_token(&self) -> Result<Token> {
+        if self.0.taken[self.contexts()].swap(true, Ordering::AcqRel) {
+            return Err(Error::invalid(
+                "the background context was already started; keep its handle",
+            ));
+        }
+        Ok(Token { endpoint: self.clone(), index: self.contexts(), opened: false })
+    }
+
+    /// The CPUs that no pinned context has taken so far, or all of them if none is left.
+    pub(crate) fn spare_cpus(&self) -> Vec<usize> {
+        match self.0.placement.get() {
+            Some(Ok(placement)) => placement.spare(),
+            _ => self.0.topology.allowed(),
+        }
+        .to_vec()
     }
 
     /// The CPU for each context when it is pinned. The first call chooses them, and keeps other

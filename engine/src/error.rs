@@ -34,6 +34,8 @@ pub enum ErrorKind {
     Resources,
     /// A wait ran out of time. What it waited for goes on.
     TimedOut,
+    /// A device could not copy its memory, or operations that a counter was counting have failed.
+    Failed,
     /// A spawned thread panicked.
     Panicked,
 }

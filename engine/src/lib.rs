@@ -23,37 +23,49 @@
 
 mod address;
 mod address_vector;
+mod atomic;
+mod background;
 mod builder;
 mod completion;
 mod context;
 mod control;
+mod counter;
 mod endpoint;
 mod error;
 mod host;
 mod mailbox;
 #[allow(unsafe_code)]
 mod memory;
+mod patience;
 mod peer;
 #[forbid(unsafe_code)]
 mod protocol;
+mod ranges;
 mod slab;
 mod tag;
+mod terms;
 mod threads;
 mod window;
 #[allow(unsafe_code)]
 mod wires;
 
 pub use address::Address;
+pub use atomic::{AtomicDomain, AtomicOp, Number};
+pub use background::Background;
 pub use builder::{Builder, Capability};
 pub use completion::{Completion, Kind, Level, Request};
 pub use context::{Claim, Context, Envelope, RecvOp, RmaOp, SendOp};
+pub use counter::Counter;
 pub use endpoint::{Endpoint, Token};
 pub use error::{Error, ErrorKind, Refused, Result};
-pub use memory::{Buffer, Memory, Payload, Pool, SharedBuffer};
+pub use memory::{Buffer, Destination, DeviceMemory, Memory, Payload, Pool, SharedBuffer};
 pub use peer::{LinkInfo, Peer, Target, Transport};
+pub use ranges::Ranges;
 pub use tag::{Filter, Tag, TagFormat};
 pub use threads::{Stop, Threads};
-pub use window::{RemoteWindow, Rights, Window, WindowInfo, WindowKey};
+pub use window::{
+    CounterKind, NotifyMethod, RemoteWindow, Rights, Window, WindowInfo, WindowKey, WindowOptions,
+};
 
 /// The longest message that is sent at once, and the longest that can be injected. A longer one is
 /// announced, and moves when a receive matches it.
@@ -61,3 +73,9 @@ pub const EAGER_LIMIT: usize = 8192;
 
 /// The most tx or rx contexts that an endpoint can have.
 pub const MAX_CONTEXTS: usize = 1024;
+
+/// The most counters that a window can have.
+pub const MAX_COUNTERS: usize = 1 << 16;
+
+/// The most regions that a dynamic window can have at once.
+pub const MAX_REGIONS: usize = 1024;

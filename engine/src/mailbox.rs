@@ -12,7 +12,7 @@ use weftline_topology::Placement;
 use weftline_verbs::{QueuePair, Queues};
 
 use crate::protocol::Budget;
-use crate::window::Terms;
+use crate::terms::Terms;
 use crate::{LinkInfo, Peer};
 
 pub(crate) const MAX_UNREAD: usize = 1 << 16;
@@ -94,6 +94,8 @@ pub(crate) struct OpenLink {
     pub(crate) ticket: Ticket,
     pub(crate) connection: Connection,
     pub(crate) info: LinkInfo,
+    /// Whether both ends' NICs have atomics.
+    pub(crate) nic_atomics: bool,
     /// The holding credit that the peer has given us, and that we have given it.
     pub(crate) credit: u32,
     pub(crate) granted: u32,

@@ -3,6 +3,9 @@
 use std::fmt;
 use std::num::NonZeroU32;
 
+/// Stands for an endpoint's background context, which only a window's key can name.
+pub(crate) const BACKGROUND: u16 = u16::MAX;
+
 /// A handle for an entry of an endpoint's address vector. It stands for one run of one remote
 /// endpoint, and is never used again for another.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -16,7 +19,7 @@ impl Peer {
     /// The peer's rx context `index`, rather than the default one.
     #[inline]
     pub fn context(self, index: usize) -> Target {
-        Target { peer: self, context: Some(index.try_into().unwrap_or(u16::MAX)) }
+        Target { peer: self, context: Some(index.min(usize::from(BACKGROUND) - 1) as u16) }
     }
 }
 

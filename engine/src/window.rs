@@ -5,11 +5,10 @@ use std::ops::BitOr;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
 use crate::address::{check_version, from_text, take};
+use crate::counter::Table;
 use crate::mailbox::{Desk, Event};
-use crate::{Error, ErrorKind, Memory, Result};
+use crate::{AtomicDomain, Counter, Error, Memory, Result};
 
 const KEY_VERSION: u8 = 1;
 const KEY_PREFIX: &str = "weft-window:";
@@ -23,6 +22,10 @@ impl Rights {
     pub const READ: Self = Self(1);
     /// Peers may write it.
     pub const WRITE: Self = Self(2);
+    /// Peers may do atomics on it, fetching ones too.
+    pub const ATOMIC: Self = Self(4);
+    /// All of these.
+    pub const ALL: Self = Self(7);
 
     /// Whether these rights include all of `other`.
     #[inline]
@@ -41,41 +44,121 @@ impl BitOr for Rights {
 
 impl fmt::Debug for Rights {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let all = [(Self::READ, "READ"), (Self::WRITE, "WRITE")];
+        let all = [(Self::READ, "READ"), (Self::WRITE, "WRITE"), (Self::ATOMIC, "ATOMIC")];
         let held = all.iter().filter(|(right, _)| self.contains(*right));
         f.write_str(&held.map(|(_, name)| *name).collect::<Vec<_>>().join(" | "))
     }
 }
 
-/// What an origin gets for a window's key.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub(crate) struct Terms {
-    pub(crate) len: u64,
-    pub(crate) rights: u8,
-    /// The address and remote key of the window's first byte, on verbs.
-    pub(crate) native: (u64, u32),
+/// What a notification adds to its counter.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum CounterKind {
+    /// One, at the end of the access.
+    #[default]
+    Accesses,
+    /// The access's bytes, for a transfer that arrives in pieces from many origins.
+    Bytes,
 }
 
-impl Terms {
-    /// The check that both the origin and the responder make.
-    #[inline]
-    pub(crate) fn allow(&self, right: Rights, offset: u64, len: u64) -> Result<()> {
-        let inside = offset.checked_add(len).is_some_and(|end| end <= self.len);
-        if inside && Rights(self.rights).contains(right) {
-            return Ok(());
+/// Who adds a notification that comes over verbs to its counter. Over TCP the target's context does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum NotifyMethod {
+    /// The target's context, when it polls. A put is one write with immediate data.
+    #[default]
+    Poll,
+    /// The target's NIC, by an atomic that follows the access. It needs nothing of the target's CPU.
+    Nic,
+}
+
+/// A new window's settings. Bare [`Rights`] convert to a window with no counters and no events.
+#[derive(Clone, Copy, Debug)]
+#[must_use]
+pub struct WindowOptions {
+    pub(crate) rights: Rights,
+    pub(crate) counters: usize,
+    pub(crate) counters_hint: usize,
+    pub(crate) counter_kind: CounterKind,
+    pub(crate) notify_method: NotifyMethod,
+    pub(crate) domain: AtomicDomain,
+    pub(crate) events: bool,
+    pub(crate) count_accesses: bool,
+    pub(crate) user: u64,
+}
+
+impl WindowOptions {
+    /// A window with these rights.
+    pub fn new(rights: Rights) -> Self {
+        let (
+            counters,
+            counters_hint,
+            counter_kind,
+            notify_method,
+            domain,
+            events,
+            count_accesses,
+            user,
+        ) = Default::default();
+        Self {
+            rights,
+            counters,
+            counters_hint,
+            counter_kind,
+            notify_method,
+            domain,
+            events,
+            count_accesses,
+            user,
         }
-        Err(self.refusal(inside, right, offset, len))
     }
 
-    #[cold]
-    fn refusal(&self, inside: bool, right: Rights, offset: u64, len: u64) -> Error {
-        let text = match inside {
-            true => format!("the window lacks the right {right:?}; its owner must grant it"),
-            false => {
-                format!("{len} bytes at offset {offset} do not fit in a window of {}", self.len)
-            }
-        };
-        Error::new(ErrorKind::Access, text)
+    /// This many counters for notifications, up to [`MAX_COUNTERS`](crate::MAX_COUNTERS).
+    pub fn counters(self, count: usize) -> Self {
+        Self { counters: count, ..self }
+    }
+
+    /// The most counters that it is likely to need. Growing to that many then allocates and
+    /// registers nothing; it can still grow further.
+    pub fn counters_hint(self, count: usize) -> Self {
+        Self { counters_hint: count, ..self }
+    }
+
+    /// What its counters count. For both kinds on the same memory, make two windows.
+    pub fn counter_kind(self, kind: CounterKind) -> Self {
+        Self { counter_kind: kind, ..self }
+    }
+
+    /// Who counts on verbs. `Nic` needs a device that has atomics.
+    pub fn notify_method(self, method: NotifyMethod) -> Self {
+        Self { notify_method: method, ..self }
+    }
+
+    /// Who carries out atomics. `Nic` needs a device that has them.
+    pub fn atomics(self, domain: AtomicDomain) -> Self {
+        Self { domain, ..self }
+    }
+
+    /// Asks for a completion on the rx half after each remote read, write and atomic. Until taken,
+    /// they draw on the holding budget as messages do.
+    pub fn events(self) -> Self {
+        Self { events: true, ..self }
+    }
+
+    /// Asks for each of those to be counted, in [`Window::accesses`].
+    pub fn count_accesses(self) -> Self {
+        Self { count_accesses: true, ..self }
+    }
+
+    /// A value of the caller's, returned in every completion about this window.
+    pub fn user(self, user: u64) -> Self {
+        Self { user, ..self }
+    }
+}
+
+impl From<Rights> for WindowOptions {
+    fn from(rights: Rights) -> Self {
+        Self::new(rights)
     }
 }
 
@@ -134,6 +217,8 @@ impl fmt::Debug for WindowKey {
 pub struct Window {
     pub(crate) key: WindowKey,
     pub(crate) memory: Memory,
+    pub(crate) counters: Arc<Table>,
+    pub(crate) accesses: Option<Counter>,
     pub(crate) desk: Arc<Desk>,
 }
 
@@ -143,10 +228,30 @@ impl Window {
         self.key
     }
 
-    /// The window's memory.
+    /// The window's memory. A dynamic window's is empty.
     #[inline]
     pub fn memory(&self) -> &Memory {
         &self.memory
+    }
+
+    /// How many counters it has.
+    pub fn counters(&self) -> usize {
+        self.counters.len()
+    }
+
+    /// One of its counters. The handle stays valid when their number changes.
+    pub fn counter(&self, index: usize) -> Result<Counter> {
+        self.counters.counter(index).ok_or_else(|| {
+            Error::invalid(format!(
+                "there is no counter {index}: the window has {}",
+                self.counters()
+            ))
+        })
+    }
+
+    /// The count of remote accesses, if the window [asked for it](WindowOptions::count_accesses).
+    pub fn accesses(&self) -> Option<&Counter> {
+        self.accesses.as_ref()
     }
 }
 
@@ -173,8 +278,10 @@ pub struct RemoteWindow {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WindowInfo {
-    /// Its length in bytes.
+    /// Its length in bytes, or where the last region of a dynamic one ends.
     pub len: u64,
+    /// How many counters it has.
+    pub counters: usize,
     /// Its rights.
     pub rights: Rights,
 }

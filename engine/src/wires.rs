@@ -7,9 +7,9 @@ use std::net::TcpStream;
 use std::sync::Arc;
 
 use weftline_transport::frame::MAX_LEN;
-use weftline_transport::{Action, LinkId, Outcome, Reach, Remote, Sink, Transport, Work};
+use weftline_transport::{Action, LinkId, Outcome, Reach, Remote, Segment, Sink, Transport, Work};
 use weftline_uring::Tcp;
-use weftline_verbs::{Access, Device, Queues, Rc};
+use weftline_verbs::{Device, Queues, Rc};
 
 use crate::endpoint::Shared;
 use crate::mailbox::Connection;
@@ -42,18 +42,6 @@ impl Wire {
     }
 }
 
-struct Loan {
-    payload: Payload,
-    purpose: Purpose,
-}
-
-pub(crate) struct Wires {
-    tcp: Option<Tcp>,
-    rc: Option<Rc>,
-    device: Option<Arc<Device>>,
-    loans: Slab<Loan>,
-}
-
 /// Calls the transport that carries `wire`.
 macro_rules! on {
     ($wires:expr, $wire:expr, $transport:ident => $call:expr, else $otherwise:expr) => {
@@ -65,6 +53,57 @@ macro_rules! on {
     };
 }
 
+struct Loan {
+    payload: Payload,
+    purpose: Purpose,
+    /// The work on it that has not finished, and the worst outcome of that which has.
+    outstanding: usize,
+    outcome: Outcome,
+}
+
+/// How a payload is to be used.
+#[derive(Clone, Copy)]
+pub(crate) struct Use {
+    /// Its first `len` bytes, which may be none.
+    pub(crate) len: usize,
+    pub(crate) fills: bool,
+    /// Whether more than one piece of work will name those bytes.
+    pub(crate) in_pieces: bool,
+}
+
+/// A loan to which work is being added. It needs at least one piece.
+pub(crate) struct Lending<'w> {
+    wires: &'w mut Wires,
+    wire: Wire,
+    token: u32,
+    segment: Segment,
+    fills: bool,
+}
+
+impl Lending<'_> {
+    /// Starts `action` on `len` bytes at `offset` in the payload. With none, any result is dropped.
+    #[inline]
+    pub(crate) fn post(&mut self, action: Action, offset: usize, len: usize) {
+        let reads = matches!(action, Action::Write(_) | Action::WriteNotify(..) | Action::Push);
+        assert!(offset.checked_add(len).is_some_and(|end| end <= self.segment.len));
+        assert!(len == 0 || reads || self.fills);
+        let segment =
+            Segment { start: self.segment.start.wrapping_add(offset), len, ..self.segment };
+        let (wire, work) = (self.wire, Work { action, segment, token: self.token });
+        self.wires.loans[self.token].outstanding += 1;
+        // SAFETY: the segment lies in the payload, whose memory and registration stay put. Nothing
+        // can borrow or drop it until the transport has reported all of the work or has shut down.
+        on!(self.wires, wire, transport => unsafe { transport.post(wire.id, work) }, else unreachable!());
+    }
+}
+
+pub(crate) struct Wires {
+    tcp: Option<Tcp>,
+    rc: Option<Rc>,
+    device: Option<Arc<Device>>,
+    loans: Slab<Loan>,
+}
+
 impl Wires {
     /// Also returns the queues for the control thread, or the reason that there are none.
     pub(crate) fn open(
@@ -74,7 +113,8 @@ impl Wires {
         let tcp =
             shared.tcp.is_ok().then(|| Tcp::open(node)).transpose().map_err(Error::resources)?;
         let rc = shared.device.clone().and_then(|device| {
-            Rc::open(&device, node, shared.desks.len()).map_err(|error| error.to_string())
+            Rc::open(&device, node, shared.settings.context_count())
+                .map_err(|error| error.to_string())
         });
         let queues = rc.as_ref().map(|rc| Arc::clone(rc.queues())).map_err(String::clone);
         if let (Err(reason), None) = (&queues, &tcp) {
@@ -121,14 +161,45 @@ impl Wires {
 
     /// Lets a peer on a native link read the payload for as long as it lives.
     pub(crate) fn expose(&self, payload: &mut Payload) -> Result<Remote> {
-        let device = self.device.as_ref().expect("a native link has a device");
-        payload.register(device, usize::MAX, Access { remote_read: true, ..Access::default() })
+        payload.expose(self.device.as_ref().expect("a native link has a device"))
     }
 
-    /// Starts `action` on the first `len` bytes of `payload`, on a link that [can](Self::can_lend).
-    /// On success the payload is taken, and a later poll returns it with `purpose`.
+    /// The longest write that can carry a word to the peer now.
+    #[inline]
+    pub(crate) fn notify_room(&mut self, wire: Wire) -> usize {
+        on!(self, wire, transport => transport.notify_room(wire.id), else 0)
+    }
+
+    /// Lends a payload on a link that [can](Self::can_lend). On success the payload is taken, and a
+    /// later poll returns it with `purpose`, once all the work on it has finished.
     #[inline]
     pub(crate) fn lend(
+        &mut self,
+        wire: Wire,
+        payload: &mut Payload,
+        usage: Use,
+        purpose: Purpose,
+    ) -> Result<Lending<'_>> {
+        let Use { len, fills, in_pieces } = usage;
+        let device = self.device.as_ref().filter(|_| wire.is_native());
+        let segment = match len {
+            0 => Segment::NONE,
+            _ => payload.prepare(device, len, fills, in_pieces || len > MAX_LEN)?,
+        };
+        assert!(len <= segment.len && (!fills || payload.is_writable()));
+        let loan = Loan {
+            payload: std::mem::take(payload),
+            purpose,
+            outstanding: 0,
+            outcome: Outcome::Done,
+        };
+        let token = self.loans.insert(loan);
+        Ok(Lending { wires: self, wire, token, segment: Segment { len, ..segment }, fills })
+    }
+
+    /// Lends the first `len` bytes of a payload for one action.
+    #[inline]
+    pub(crate) fn transfer(
         &mut self,
         wire: Wire,
         action: Action,
@@ -136,20 +207,15 @@ impl Wires {
         len: usize,
         purpose: Purpose,
     ) -> Result<()> {
-        let fills = matches!(action, Action::Read(_) | Action::Pull);
-        let device = self.device.as_ref().filter(|_| wire.is_native());
-        if let Some(device) = device.filter(|_| len > MAX_LEN) {
-            payload.register(device, len, Access { local_write: fills, ..Access::default() })?;
-        }
-        let mut segment = payload.segment(device.map(Arc::as_ref));
-        assert!((1..=segment.len).contains(&len) && (!fills || payload.is_writable()));
-        segment.len = len;
-        let token = self.loans.insert(Loan { payload: std::mem::take(payload), purpose });
-        let work = Work { action, segment, token };
-        // SAFETY: the segment lies in the payload, whose memory and registration stay put. Nothing
-        // can borrow or drop it until the transport reports the token or has shut down.
-        on!(self, wire, transport => unsafe { transport.post(wire.id, work) }, else unreachable!());
-        Ok(())
+        let usage =
+            Use { len, fills: matches!(action, Action::Read(_) | Action::Pull), in_pieces: false };
+        self.lend(wire, payload, usage, purpose).map(|mut lending| lending.post(action, 0, len))
+    }
+
+    /// Starts an action that has no memory of ours.
+    pub(crate) fn signal(&mut self, wire: Wire, action: Action, purpose: Purpose) {
+        self.transfer(wire, action, &mut Payload::default(), 0, purpose)
+            .expect("there is nothing to prepare");
     }
 
     #[inline]
@@ -207,13 +273,26 @@ impl Sink for Courier<'_> {
     }
 
     #[inline]
+    fn notified(&mut self, link: LinkId, word: u32, len: usize) {
+        self.protocol.on_notified(link, word, len);
+    }
+
+    #[inline]
     fn arrived(&mut self, link: LinkId, frames: u32) {
         self.protocol.on_arrived(link, frames);
     }
 
     #[inline]
     fn finished(&mut self, token: u32, outcome: Outcome) {
-        let Loan { mut payload, purpose } = self.loans.remove(token);
+        let loan = &mut self.loans[token];
+        loan.outstanding -= 1;
+        if loan.outcome != Outcome::Stuck && outcome != Outcome::Done {
+            loan.outcome = outcome;
+        }
+        if loan.outstanding > 0 {
+            return;
+        }
+        let Loan { mut payload, purpose, outcome, .. } = self.loans.remove(token);
         if outcome == Outcome::Stuck {
             tracing::warn!("a queue pair could not be destroyed, so a buffer is leaked");
             std::mem::forget(std::mem::take(&mut payload));

@@ -10,7 +10,7 @@
 pub mod frame;
 mod work;
 
-pub use work::{Action, Outcome, Remote, Segment, Work};
+pub use work::{Action, Outcome, Remote, Segment, Work, racy_copy};
 
 /// A link's index in its context. The protocol chooses it, and may use it again after
 /// [`Sink::closed`].
@@ -19,7 +19,7 @@ pub type LinkId = u32;
 /// What a transport's links can do, beyond carrying frames.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Reach {
-    /// [`Action::Read`] and [`Action::Write`] reach the peer's memory without its CPU, and
+    /// Reads, writes and atomics reach the peer's memory without its CPU, and
     /// [`Sink::arrived`] reports frames that its host has taken.
     Native,
     /// Memory moves only between an [`Action::Push`] and the peer's [`Action::Pull`].
@@ -43,8 +43,14 @@ pub trait Transport {
     /// for a prompt [`Sink::arrived`].
     fn frame(&mut self, link: LinkId, len: usize, awaited: bool) -> Option<&mut [u8]>;
 
-    /// Whether [`post`](Self::post) may be called on this link now.
+    /// Whether [`post`](Self::post) may be called on this link now: once for a segment without a
+    /// key, and any number of times for others.
     fn can_post(&self, link: LinkId) -> bool;
+
+    /// The longest [`Action::WriteNotify`] that may be posted on this link now. It may be zero.
+    fn notify_room(&self, _link: LinkId) -> usize {
+        0
+    }
 
     /// Queues work behind the link's earlier frames and work. [`Sink::finished`] reports it
     /// exactly once.
@@ -78,6 +84,9 @@ pub trait Transport {
 pub trait Sink {
     /// The link's next frame. Its bytes come from the peer and are not to be trusted.
     fn frame(&mut self, link: LinkId, frame: &[u8]);
+
+    /// The link's next frame is an [`Action::WriteNotify`], whose `len` bytes have landed.
+    fn notified(&mut self, link: LinkId, word: u32, len: usize);
 
     /// The peer's host has the link's first `frames` frames (a count that wraps).
     fn arrived(&mut self, link: LinkId, frames: u32);

@@ -1,15 +1,25 @@
 //! Transfers of lent memory.
 
+use std::ffi::c_void;
+
 /// A range of local memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Segment {
     /// Its first byte.
     pub start: *mut u8,
-    /// Its length in bytes, above zero.
+    /// Its length in bytes.
     pub len: usize,
+    /// Whether it is in a device, where only a NIC can reach it. It then has a key.
+    pub on_device: bool,
     /// The NIC's local key, if the memory is registered. A native transport copies a segment
     /// without one, which must then be at most [`MAX_LEN`](crate::frame::MAX_LEN) long.
     pub key: Option<u32>,
+}
+
+impl Segment {
+    /// For an action whose result nobody wants.
+    pub const NONE: Self =
+        Self { start: std::ptr::null_mut(), len: 0, on_device: false, key: None };
 }
 
 // SAFETY: a segment only describes memory. Whoever posts it answers for the accesses.
@@ -39,6 +49,16 @@ pub enum Action {
     Read(Remote),
     /// Copy it to the peer's memory. It finishes when the peer's host has the bytes.
     Write(Remote),
+    /// As `Write`, and then the peer's [`Sink::notified`](crate::Sink::notified) gets the word. It
+    /// counts as one of the link's frames.
+    WriteNotify(Remote, u32),
+    /// Add to the peer's aligned 64-bit word, and fill the segment, if any, with its old value.
+    FetchAdd(Remote, u64),
+    /// The same, but replace the word with the second value if it equals the first.
+    CompareSwap(Remote, u64, u64),
+    /// Finish when the peer's CPU can see the link's earlier writes and atomics. For memory in a
+    /// device, it names a byte there. It has no segment.
+    Flush(Option<Remote>),
     /// Append it to the link's outgoing bulk stream. It finishes when the memory may be reused.
     Push,
     /// Fill it from the link's incoming bulk stream.
@@ -65,4 +85,19 @@ pub enum Outcome {
     Failed,
     /// It failed, and the wire could not be made to let go: the memory must be leaked.
     Stuck,
+}
+
+/// Copies memory that a NIC or another thread may be using. The compiler cannot see into it, so a
+/// race is the hardware's, where each byte is an old or a new value, and not undefined behaviour.
+/// Rust has no byte-wise atomic `memcpy` yet.
+///
+/// # Safety
+///
+/// Both ranges must be valid, and must not overlap.
+#[inline]
+pub unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
+    static MEMCPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
+        libc::memcpy;
+    // SAFETY: the static is initialised, and the caller vouches for the ranges.
+    unsafe { std::ptr::read_volatile(&raw const MEMCPY)(to.cast(), from.cast(), len) };
 }

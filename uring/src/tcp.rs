@@ -99,7 +99,7 @@ impl Transport for Tcp {
         let transfers = match work.action {
             Action::Push => &mut state.pushes,
             Action::Pull => &mut state.pulls,
-            Action::Read(_) | Action::Write(_) => unreachable!("TCP has no native RMA"),
+            _ => unreachable!("TCP has no native RMA"),
         };
         // SAFETY: the caller makes the same promise.
         unsafe { transfers.push(work) };

@@ -4,6 +4,7 @@
 //! one completion queue and one shared receive queue. The control thread chooses a [`Route`] to a
 //! peer, checks it with a [`Probe`], and makes a [`QueuePair`] for each link.
 
+mod beacon;
 mod device;
 mod error;
 mod events;

@@ -1,14 +1,18 @@
 //! Finds out whether RDMA packets really reach a peer, by exchanging one empty message with it.
+//!
+//! An atomic on the peer's beacon follows, to learn the byte order in which this NIC gives results.
 
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
+use crate::beacon::SIGN;
 use crate::error::status;
 use crate::{Device, Error, Offer, QueuePair, Queues, Route, sys};
 
 const SENT: u64 = 1;
 
-/// One end of the exchange. It uses no memory of ours.
+/// One end of the exchange.
 pub struct Probe(QueuePair);
 
 impl Probe {
@@ -35,9 +39,26 @@ impl Probe {
 
     /// Sends the message, once the other end has connected.
     pub fn send(&mut self) -> Result<(), Error> {
-        let (opcode, send_flags) = (sys::WR_SEND, sys::SEND_SIGNALED);
-        let mut request = sys::SendWr { wr_id: SENT, opcode, send_flags, ..Default::default() };
-        // SAFETY: the queue pair is live, and the request has no buffer.
+        let (remote, mut result) = (self.0.beacon, self.0.queues.beacon.bin(8));
+        let last =
+            sys::SendWr { wr_id: SENT, send_flags: sys::SEND_SIGNALED, ..Default::default() };
+        let mut atomic = sys::SendWr {
+            opcode: sys::WR_ATOMIC_FETCH_AND_ADD,
+            sg_list: &mut result,
+            num_sge: 1,
+            ..last
+        };
+        atomic.wr.atomic = sys::AtomicWr {
+            remote_addr: remote.address,
+            compare_add: 0,
+            swap: 0,
+            rkey: remote.key,
+        };
+        let mut request = match self.0.route.atomics {
+            true => sys::SendWr { opcode: sys::WR_SEND, next: &mut atomic, ..Default::default() },
+            false => sys::SendWr { opcode: sys::WR_SEND, ..last },
+        };
+        // SAFETY: the queue pair is live, and holds the beacon, which is the only memory named.
         status(unsafe { (self.0.queues.post_send)(self.0.raw, &mut request, &mut null_mut()) })
             .map_err(self.0.queues.device.handle.failed("post a send"))
     }
@@ -52,6 +73,9 @@ impl Probe {
                 return Err(Error::NoPath(queues.device.library().describe(&completion)));
             }
             if completion.wr_id == SENT {
+                if queues.beacon.last_result() == SIGN.swap_bytes() {
+                    queues.device.reverses_atomics.store(true, Ordering::Relaxed);
+                }
                 return Ok(true);
             }
         }

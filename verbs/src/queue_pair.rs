@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
+use weftline_transport::Remote;
 
 use crate::error::{created, status};
 use crate::events::Signals;
@@ -30,6 +31,8 @@ pub struct Offer {
     /// How many reads it can serve at once, and how many it can issue.
     reads_served: u8,
     reads_issued: u8,
+    /// The address and key of its beacon.
+    beacon: (u64, u32),
 }
 
 /// An RC queue pair on a context's [`Queues`].
@@ -40,7 +43,9 @@ pub struct QueuePair {
     pub(crate) inline_len: usize,
     pub(crate) signals: Arc<Signals>,
     pub(crate) queues: Arc<Queues>,
-    route: Route,
+    /// The other end's beacon, once connected.
+    pub(crate) beacon: Remote,
+    pub(crate) route: Route,
     offer: Offer,
 }
 
@@ -82,16 +87,26 @@ impl QueuePair {
             number: unsafe { (*raw).qp_num },
             first_psn: getrandom::u32().unwrap_or_default() & PSN_MASK,
             gid: route.gid.raw,
+            beacon: (queues.beacon.remote().address, queues.beacon.remote().key),
             reads_served: limits.max_qp_rd_atom.clamp(0, 128) as u8,
             reads_issued: limits.max_qp_init_rd_atom.clamp(0, 128) as u8,
         };
         let queues = Arc::clone(queues);
-        let mut pair =
-            Self { raw, depth: depth as usize, inline_len, signals, queues, route, offer };
+        let mut pair = Self {
+            raw,
+            depth: depth as usize,
+            inline_len,
+            signals,
+            queues,
+            beacon: Remote::default(),
+            route,
+            offer,
+        };
+        let atomics = if route.atomics { sys::ACCESS_REMOTE_ATOMIC } else { 0 };
         let attr = sys::QpAttr {
             qp_state: sys::QPS_INIT,
             port_num: device.port.number,
-            qp_access_flags: sys::ACCESS_REMOTE_READ | sys::ACCESS_REMOTE_WRITE,
+            qp_access_flags: sys::ACCESS_REMOTE_READ | sys::ACCESS_REMOTE_WRITE | atomics,
             ..Default::default()
         };
         pair.modify(attr, sys::QP_PKEY_INDEX | sys::QP_PORT | sys::QP_ACCESS_FLAGS)?;
@@ -110,6 +125,7 @@ impl QueuePair {
     /// Connects to the other end. Send nothing until it has done the same.
     pub fn connect(&mut self, peer: &Offer) -> Result<(), Error> {
         let route = self.route;
+        self.beacon = Remote { address: peer.beacon.0, key: peer.beacon.1 };
         let grh = sys::GlobalRoute {
             dgid: sys::RawGid { raw: peer.gid },
             sgid_index: route.gid.index,

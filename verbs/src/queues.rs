@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use crate::beacon::Beacon;
 use crate::error::created;
 use crate::{Device, Error, sys};
 
@@ -17,6 +18,7 @@ pub struct Queues {
     pub(crate) poll_cq: sys::PollCq,
     pub(crate) post_send: sys::PostSend,
     pub(crate) post_srq_recv: sys::PostSrqRecv,
+    pub(crate) beacon: Beacon,
     pub(crate) device: Arc<Device>,
 }
 
@@ -48,6 +50,7 @@ impl Queues {
             poll_cq,
             post_send,
             post_srq_recv,
+            beacon: Beacon::new(device)?,
             device: Arc::clone(device),
         };
         queues.enter_thread_domain();

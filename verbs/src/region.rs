@@ -1,5 +1,6 @@
 //! Registered memory.
 
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use weftline_transport::Remote;
@@ -16,6 +17,19 @@ pub struct Access {
     pub remote_read: bool,
     /// Peers may write it.
     pub remote_write: bool,
+    /// Peers may use the NIC's atomics on it.
+    pub remote_atomic: bool,
+}
+
+impl Access {
+    fn flags(self) -> libc::c_int {
+        let flag = |wanted, flag| if wanted { flag } else { 0 };
+        let changes = self.local_write || self.remote_write || self.remote_atomic;
+        (flag(changes, sys::ACCESS_LOCAL_WRITE)
+            | flag(self.remote_read, sys::ACCESS_REMOTE_READ)
+            | flag(self.remote_write, sys::ACCESS_REMOTE_WRITE)
+            | flag(self.remote_atomic, sys::ACCESS_REMOTE_ATOMIC)) as _
+    }
 }
 
 /// A registration, which ends on drop.
@@ -37,7 +51,7 @@ impl Region {
     ///
     /// # Safety
     ///
-    /// If `access` lets peers write, the memory must tolerate writes at any time until
+    /// If `access` lets peers change it, the memory must tolerate writes at any time until
     /// [`release`](Self::release) succeeds.
     pub unsafe fn new(
         device: &Arc<Device>,
@@ -45,13 +59,31 @@ impl Region {
         len: usize,
         access: Access,
     ) -> Result<Self, Error> {
-        let flag = |wanted, flag| if wanted { flag } else { 0 };
-        let flags = flag(access.local_write || access.remote_write, sys::ACCESS_LOCAL_WRITE)
-            | flag(access.remote_read, sys::ACCESS_REMOTE_READ)
-            | flag(access.remote_write, sys::ACCESS_REMOTE_WRITE);
         // SAFETY: the domain is live, and the kernel checks and pins the range.
         let raw =
-            unsafe { (device.library().ibv_reg_mr)(device.pd, start.cast(), len, flags as _) };
+            unsafe { (device.library().ibv_reg_mr)(device.pd, start.cast(), len, access.flags()) };
+        Self::adopt(device, raw, len)
+    }
+
+    /// Registers `len` bytes at `offset` in a dma-buf. Their addresses are their offsets.
+    pub fn dma_buf(
+        device: &Arc<Device>,
+        descriptor: BorrowedFd<'_>,
+        offset: u64,
+        len: usize,
+        access: Access,
+    ) -> Result<Self, Error> {
+        let register = device.library().ibv_reg_dmabuf_mr.ok_or_else(|| {
+            Error::Library("it has no ibv_reg_dmabuf_mr, which came in rdma-core 34".to_owned())
+        })?;
+        // SAFETY: the domain is live, and the kernel keeps the dma-buf for as long as it needs it.
+        let raw = unsafe {
+            register(device.pd, offset, len, offset, descriptor.as_raw_fd(), access.flags())
+        };
+        Self::adopt(device, raw, len)
+    }
+
+    fn adopt(device: &Arc<Device>, raw: *mut sys::Mr, len: usize) -> Result<Self, Error> {
         let raw = created(raw).map_err(|source| {
             match (source.raw_os_error(), weftline_topology::locked_memory_limit()) {
                 (Some(libc::ENOMEM | libc::EPERM), Some(limit)) => Error::LockedMemory {

@@ -40,6 +40,7 @@ pub struct Paths {
     lid: u16,
     mtu: u32,
     needs_grh: bool,
+    atomics: bool,
 }
 
 /// This end of the path to one peer.
@@ -49,6 +50,8 @@ pub struct Route {
     pub gid: Gid,
     /// The path's MTU in bytes: the smaller of the two ports'.
     pub mtu: u32,
+    /// Whether both devices have atomics.
+    pub atomics: bool,
     pub(crate) remote_lid: u16,
     pub(crate) needs_grh: bool,
 }
@@ -64,7 +67,13 @@ impl Device {
         }
         port.gids.sort_by_key(Class::of);
         port.gids.truncate(MAX_GIDS);
-        Ok(Paths { gids: port.gids, lid: port.lid, mtu: port.mtu, needs_grh: port.needs_grh })
+        Ok(Paths {
+            gids: port.gids,
+            lid: port.lid,
+            mtu: port.mtu,
+            needs_grh: port.needs_grh,
+            atomics: self.has_atomics(),
+        })
     }
 }
 
@@ -90,6 +99,7 @@ impl Paths {
         Ok(Route {
             gid,
             mtu: self.mtu.min(peer.mtu).max(256),
+            atomics: self.atomics && peer.atomics,
             remote_lid: peer.lid,
             needs_grh: self.needs_grh || peer.needs_grh,
         })
@@ -106,7 +116,7 @@ pub(crate) mod tests {
     }
 
     fn roce(gids: Vec<Gid>, mtu: u32) -> Paths {
-        Paths { gids, lid: 0, mtu, needs_grh: true }
+        Paths { gids, lid: 0, mtu, needs_grh: true, atomics: true }
     }
 
     fn table_with_holes() -> Paths {
@@ -147,6 +157,7 @@ pub(crate) mod tests {
             lid,
             mtu: 4096,
             needs_grh: false,
+            atomics: true,
         };
         let route = port(3).route(&port(8), None).unwrap();
         assert_eq!((route.remote_lid, route.needs_grh), (8, false));

@@ -2,7 +2,7 @@
 
 use super::{Context, tx_options};
 use crate::protocol::{Header, Options, Wanted};
-use crate::{Buffer, Filter, Payload, Refused, Request, Result, Tag, Target};
+use crate::{Destination, Filter, Payload, Refused, Request, Result, Tag, Target};
 
 /// What is known of a message that no receive has taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +68,11 @@ impl Context {
     /// Starts to describe a receive, into the whole length of `buffer`. Receives match in the order
     /// posted, and only messages that were sent to this context.
     #[inline]
-    pub fn recv(&mut self, filter: impl Into<Filter>, buffer: impl Into<Buffer>) -> RecvOp<'_> {
+    pub fn recv(
+        &mut self,
+        filter: impl Into<Filter>,
+        buffer: impl Into<Destination>,
+    ) -> RecvOp<'_> {
         RecvOp {
             context: self,
             wanted: Wanted::Filter(filter.into()),
@@ -90,7 +94,7 @@ impl Context {
     }
 
     /// Starts to describe the receive of a claimed message.
-    pub fn recv_claimed(&mut self, claim: Claim, buffer: impl Into<Buffer>) -> RecvOp<'_> {
+    pub fn recv_claimed(&mut self, claim: Claim, buffer: impl Into<Destination>) -> RecvOp<'_> {
         RecvOp { context: self, wanted: Wanted::Claim(claim), buffer: buffer.into(), user: 0 }
     }
 
@@ -155,7 +159,7 @@ impl SendOp<'_, &[u8]> {
 pub struct RecvOp<'c> {
     context: &'c mut Context,
     wanted: Wanted,
-    buffer: Buffer,
+    buffer: Destination,
     user: u64,
 }
 
@@ -170,6 +174,6 @@ impl RecvOp<'_> {
     #[inline]
     pub fn post(self) -> Result<Request, Refused> {
         let Context { protocol, wires, .. } = self.context;
-        protocol.receive(wires, self.wanted, self.buffer, self.user)
+        protocol.receive(wires, self.wanted, self.buffer.0, self.user)
     }
 }

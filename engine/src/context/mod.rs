@@ -1,29 +1,34 @@
 //! The context: one thread's queues, links and memory.
 
 mod messages;
+mod options;
 mod rma;
+mod windows;
 
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use weftline_topology::Placement;
 
 pub use messages::{Claim, Envelope, RecvOp, SendOp};
 pub use rma::RmaOp;
 
+use options::tx_options;
+
+use crate::counter::wait_for;
 use crate::mailbox::Command;
+use crate::patience::Patience;
 use crate::protocol::Protocol;
 use crate::wires::Wires;
 use crate::{
-    Buffer, Completion, Endpoint, Error, ErrorKind, LinkInfo, Pool, Request, Result, Target,
+    Buffer, Completion, Counter, Endpoint, Error, ErrorKind, Level, LinkInfo, Pool, Request,
+    Result, Target,
 };
 
 /// How long a dropped context keeps trying to send what it has accepted.
 const LINGER: Duration = Duration::from_secs(1);
-/// A blocking call spins this many times between looks at the clock and offers to yield.
-const SPINS: u32 = 256;
 
 /// One thread's share of an endpoint: a tx half and an rx half, each with its own completion queue.
 ///
@@ -104,6 +109,16 @@ impl Context {
         ready
     }
 
+    /// As `poll`, but returns whether it found anything.
+    pub(crate) fn progress(&mut self) -> bool {
+        self.protocol.poll(&mut self.wires)
+    }
+
+    /// Sets the level of this context's operations that name none.
+    pub fn set_level(&mut self, level: Level) {
+        self.protocol.level = level;
+    }
+
     /// Sends what is waiting, acknowledgements included. Call it before you stop polling for a
     /// while: on a busy link a post waits for the next `poll` or `submit`.
     pub fn submit(&mut self) {
@@ -114,20 +129,24 @@ impl Context {
     #[inline]
     pub fn take(&mut self) -> Option<Completion> {
         self.rx_first = !self.rx_first;
-        let (tx, rx) = (&mut self.protocol.tx, &mut self.protocol.rx);
-        if tx.ready() == 0 || (self.rx_first && rx.ready() > 0) { rx.take() } else { tx.take() }
+        let (tx, rx) = (&self.protocol.tx, &self.protocol.rx);
+        if tx.ready() == 0 || (self.rx_first && rx.ready() > 0) {
+            self.take_rx()
+        } else {
+            self.take_tx()
+        }
     }
 
-    /// The oldest completion of the tx half: a send, a read or a write.
+    /// The oldest completion of the tx half: a send, an access to a window, or a flush.
     #[inline]
     pub fn take_tx(&mut self) -> Option<Completion> {
         self.protocol.tx.take()
     }
 
-    /// The oldest completion of the rx half: a receive, or a window that has closed.
+    /// The oldest completion of the rx half: a receive, or an event or a change at a window.
     #[inline]
     pub fn take_rx(&mut self) -> Option<Completion> {
-        self.protocol.rx.take()
+        self.protocol.take_rx()
     }
 
     /// The completion of one operation, if it is ready. The others stay in their queues.
@@ -150,6 +169,26 @@ impl Context {
             let text = format!("after {timeout:?}, {}", self.protocol.explain(request));
             Error::new(ErrorKind::TimedOut, text)
         })
+    }
+
+    /// Polls until `counter` is at least `threshold`, and returns its count. It fails with
+    /// [`Failed`](ErrorKind::Failed) as soon as the counter's errors make up the shortfall.
+    pub fn wait_counter(
+        &mut self,
+        counter: &Counter,
+        threshold: u64,
+        timeout: Duration,
+    ) -> Result<u64> {
+        wait_for(&[(counter, threshold)], timeout, || _ = self.poll()).map(|(_, count)| count)
+    }
+
+    /// Polls likewise until any counter has reached its threshold, and returns its position.
+    pub fn wait_any_counter(
+        &mut self,
+        counters: &[(&Counter, u64)],
+        timeout: Duration,
+    ) -> Result<usize> {
+        wait_for(counters, timeout, || _ = self.poll()).map(|(position, _)| position)
     }
 
     /// Makes the link to `target` ahead of traffic, and reports its transport. It polls for at
@@ -181,20 +220,11 @@ impl Context {
         timeout: Duration,
         mut check: impl FnMut(&mut Self) -> Result<Option<T>>,
     ) -> Result<Option<T>> {
-        let mut since = None;
+        let mut patience = Patience::new(timeout);
         loop {
-            for _ in 0..if timeout.is_zero() { 1 } else { SPINS } {
-                if let Some(value) = check(self)? {
-                    return Ok(Some(value));
-                }
-                self.poll();
-            }
-            let waited = since.get_or_insert_with(Instant::now).elapsed();
-            if waited >= timeout {
-                return check(self);
-            }
-            if waited > Duration::from_micros(100) {
-                std::thread::yield_now();
+            match check(self)? {
+                None if patience.lasts() => _ = self.poll(),
+                outcome => return Ok(outcome),
             }
         }
     }
@@ -218,32 +248,3 @@ impl fmt::Debug for Context {
         f.debug_struct("Context").field("index", &self.index()).finish_non_exhaustive()
     }
 }
-
-/// The options that sends, reads and writes have in common, for a builder with a field `options`.
-macro_rules! tx_options {
-    () => {
-        /// A value of the caller's, returned in the completion.
-        #[inline]
-        pub fn user(mut self, user: u64) -> Self {
-            self.options.user = user;
-            self
-        }
-
-        /// What the completion promises, instead of the endpoint's default. A read always
-        /// completes when its data has arrived.
-        #[inline]
-        pub fn level(mut self, level: $crate::Level) -> Self {
-            self.options.level = level;
-            self
-        }
-
-        /// Lets the operation wait for the next `poll` or `submit` even on an idle link, so that
-        /// several share a doorbell or a system call.
-        #[inline]
-        pub fn batch(mut self) -> Self {
-            self.options.batch = true;
-            self
-        }
-    };
-}
-use tx_options;

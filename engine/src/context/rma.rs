@@ -1,71 +1,24 @@
-//! Offering windows, and reading and writing those of peers.
-
-use std::sync::Arc;
+//! Reads, writes and atomics on the windows of peers.
 
 use super::{Context, tx_options};
-use crate::memory::Exposed;
-use crate::protocol::{Direction, Options};
+use crate::atomic::{Spec, put_operands};
+use crate::protocol::{Access, Options, Verb};
 use crate::{
-    Buffer, Error, Memory, Payload, Peer, Pool, Refused, RemoteWindow, Request, Result, Rights,
-    Window, WindowInfo, WindowKey,
+    AtomicOp, Destination, Number, Payload, Peer, Ranges, Refused, RemoteWindow, Request, Result,
+    WindowInfo, WindowKey,
 };
 
 impl Context {
-    /// Allocates zeroed memory for windows, on this context's node.
-    pub fn allocate(&self, len: usize) -> Result<Memory> {
-        let pool = Pool::new(1, len, self.node, None)?;
-        Ok(Memory::new(pool.take().expect("a new pool is full")))
-    }
-
-    /// Lets peers that hold its key use `memory`. On TCP they are served when this context polls.
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use weftline::{Endpoint, Rights};
-    ///
-    /// let endpoint = Endpoint::builder().listen(([127, 0, 0, 1], 0)).open()?;
-    /// let myself = endpoint.insert(&endpoint.address())?;
-    /// let mut context = endpoint.token(0)?.open()?;
-    ///
-    /// let memory = context.allocate(4096)?;
-    /// memory.write(100, b"weft")?;
-    /// let window = context.window(&memory, Rights::READ)?;
-    ///
-    /// let remote = context.attach(myself, &window.key())?;
-    /// let read = context.read(remote, 100, vec![0; 4]).post()?;
-    /// assert_eq!(context.wait(read, Duration::from_secs(10))?.ok()?.data(), b"weft");
-    /// # Ok::<(), weftline::Error>(())
-    /// ```
-    pub fn window(&mut self, memory: &Memory, rights: Rights) -> Result<Window> {
-        let exposed = Exposed::new(memory.clone(), rights, self.wires.device())?;
-        let key = WindowKey {
-            secret: u64::from_le_bytes(crate::host::random()),
-            context: self.index() as u16,
-        };
-        self.protocol.serve(key.secret, exposed, rights)?;
-        Ok(Window { key, memory: memory.clone(), desk: Arc::clone(self.protocol.desk()) })
-    }
-
-    /// Revokes a window's key. It completes, on the rx half, when no peer can touch the memory any
-    /// more: each origin that has attached it must poll, finish its accesses or be lost.
-    pub fn close_window(&mut self, window: &Window) -> Result<Request> {
-        if !Arc::ptr_eq(&window.desk, self.protocol.desk()) {
-            return Err(Error::invalid(
-                "the window is another context's; close it there, or drop it",
-            ));
-        }
-        self.protocol.close_window(&mut self.wires, window.key.secret)
-    }
-
     /// A handle for the window of `peer` that `key` names. It returns at once: operations wait
     /// while the key is traded for the window's bounds and rights, and fail if it is refused.
     ///
     /// The handle is for this context only, and lasts as long as the window and the link to it.
     pub fn attach(&mut self, peer: Peer, key: &WindowKey) -> Result<RemoteWindow> {
-        self.protocol.attach(peer.context(key.context.into()), key.secret)
+        self.protocol.attach(crate::Target { peer, context: Some(key.context) }, key.secret)
     }
 
-    /// The window's bounds and rights: `None` until they are known, and an error if it is unusable.
+    /// What the window allowed when its key was last traded: `None` until that is known, and an
+    /// error if it is unusable.
     pub fn window_info(&self, window: RemoteWindow) -> Result<Option<WindowInfo>> {
         self.protocol.window_info(window)
     }
@@ -75,62 +28,169 @@ impl Context {
         self.protocol.detach(window)
     }
 
-    /// Starts to describe a write of `payload` to `offset` in a peer's window. Reads and writes are
-    /// not ordered with each other or with sends.
+    /// Starts to describe a write of `payload` to an offset, or to [`Ranges`], in a peer's window.
+    /// Without a [fence](RmaOp::fence), accesses are not ordered with each other or with sends.
     #[inline]
     pub fn write(
         &mut self,
         window: RemoteWindow,
-        offset: u64,
+        to: impl Into<Ranges>,
         payload: impl Into<Payload>,
     ) -> RmaOp<'_> {
-        self.rma(Direction::Write, window, offset, payload.into())
+        self.rma(window, Ok(Verb::Write), to.into(), payload.into())
     }
 
-    /// Starts to describe a read that fills `buffer` from `offset` in a peer's window.
+    /// Starts to describe a read that fills `buffer` from an offset, or from [`Ranges`].
     #[inline]
     pub fn read(
         &mut self,
         window: RemoteWindow,
-        offset: u64,
-        buffer: impl Into<Buffer>,
+        from: impl Into<Ranges>,
+        buffer: impl Into<Destination>,
     ) -> RmaOp<'_> {
-        self.rma(Direction::Read, window, offset, buffer.into().into())
+        self.rma(window, Ok(Verb::Read), from.into(), buffer.into().0)
+    }
+
+    /// Starts to describe an atomic on the aligned number at `offset`. It completes as a write does.
+    #[inline]
+    pub fn atomic<T: Number>(
+        &mut self,
+        window: RemoteWindow,
+        offset: u64,
+        op: AtomicOp<T>,
+        operand: T,
+    ) -> RmaOp<'_> {
+        self.accumulate(window, offset, op, &[operand])
+    }
+
+    /// The same, but it completes with the number's old value, in
+    /// [`Completion::fetched`](crate::Completion::fetched).
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use weftline::{AtomicOp, Endpoint, Rights};
+    ///
+    /// let endpoint = Endpoint::builder().listen(([127, 0, 0, 1], 0)).open()?;
+    /// let myself = endpoint.insert(&endpoint.address())?;
+    /// let mut context = endpoint.token(0)?.open()?;
+    /// let window = context.allocate_window(8, Rights::ATOMIC)?;
+    /// let remote = context.attach(myself, &window.key())?;
+    ///
+    /// context.atomic(remote, 0, AtomicOp::Add, 5_u64).silent().post()?;
+    /// let swap = context.fetch_atomic(remote, 0, AtomicOp::CompareSwap(5), 9_u64).fence().post()?;
+    /// assert_eq!(context.wait(swap, Duration::from_secs(10))?.fetched::<u64>()?, 5);
+    /// # Ok::<(), weftline::Error>(())
+    /// ```
+    #[inline]
+    pub fn fetch_atomic<T: Number>(
+        &mut self,
+        window: RemoteWindow,
+        offset: u64,
+        op: AtomicOp<T>,
+        operand: T,
+    ) -> RmaOp<'_> {
+        self.atomics(window, offset, op, &[operand], true)
+    }
+
+    /// Starts to describe an atomic on each number of an array at `offset`. Each is atomic by
+    /// itself, and the array is not. The operands are copied.
+    #[inline]
+    pub fn accumulate<T: Number>(
+        &mut self,
+        window: RemoteWindow,
+        offset: u64,
+        op: AtomicOp<T>,
+        operands: &[T],
+    ) -> RmaOp<'_> {
+        self.atomics(window, offset, op, operands, false)
+    }
+
+    #[inline]
+    fn atomics<T: Number>(
+        &mut self,
+        window: RemoteWindow,
+        offset: u64,
+        op: AtomicOp<T>,
+        operands: &[T],
+        fetch: bool,
+    ) -> RmaOp<'_> {
+        let mut bytes = self.protocol.scratch(size_of_val(operands));
+        put_operands(&mut bytes, operands);
+        self.rma(
+            window,
+            Spec::new(op).map(|spec| Verb::Atomic { spec, fetch }),
+            offset.into(),
+            bytes.into(),
+        )
     }
 
     #[inline]
     fn rma(
         &mut self,
-        direction: Direction,
         window: RemoteWindow,
-        offset: u64,
+        verb: Result<Verb>,
+        ranges: Ranges,
         payload: Payload,
     ) -> RmaOp<'_> {
         let options = self.protocol.options();
-        RmaOp { context: self, direction, window, offset, payload, options }
+        let access = verb.map(|verb| Access { verb, ranges, notify: None, immediate: None });
+        RmaOp { context: self, window, access, payload, options }
+    }
+
+    /// Completes, on the tx half, when this context's earlier operations to `peer` have reached
+    /// [`Delivery`](crate::Level::Delivery). Later ones do not wait for it.
+    ///
+    /// It fails if a link was lost with an operation that had completed at a lower level.
+    pub fn flush(&mut self, peer: Peer) -> Result<Request> {
+        self.protocol.flush(&mut self.wires, Some(peer))
+    }
+
+    /// The same, for every peer.
+    pub fn flush_all(&mut self) -> Result<Request> {
+        self.protocol.flush(&mut self.wires, None)
     }
 }
 
-/// A read or a write that has not been posted, from [`Context::read`] or [`Context::write`].
+/// A read, a write or an atomic that has not been posted.
 #[must_use = "nothing happens until it is posted"]
 #[derive(Debug)]
 pub struct RmaOp<'c> {
     context: &'c mut Context,
-    direction: Direction,
     window: RemoteWindow,
-    offset: u64,
+    access: Result<Access>,
     payload: Payload,
     options: Options,
 }
 
 impl RmaOp<'_> {
+    /// Adds to the window's counter `index` once the whole access is done, however many ranges it
+    /// has. If there is no such counter, the operation fails and no data moves.
+    #[inline]
+    pub fn notify(mut self, index: usize) -> Self {
+        if let Ok(access) = &mut self.access {
+            access.notify = Some(index.try_into().unwrap_or(u32::MAX));
+        }
+        self
+    }
+
+    /// Gives the target a completion with these 64 bits once the whole access is done, whether or
+    /// not its window asks for [events](crate::WindowOptions::events).
+    #[inline]
+    pub fn immediate(mut self, data: u64) -> Self {
+        if let Ok(access) = &mut self.access {
+            access.immediate = Some(data);
+        }
+        self
+    }
+
     tx_options!();
 
-    /// Posts the operation. An access that the window does not allow is refused here, or, if its
-    /// key is still being traded, ends in an error. Either way no byte moves.
+    /// Posts the operation. An access that the window does not allow is refused here, or ends in an
+    /// error if the target must be asked first. Either way no byte moves.
     #[inline]
     pub fn post(self) -> Result<Request, Refused> {
         let Context { protocol, wires, .. } = self.context;
-        protocol.access(wires, self.direction, self.window, self.offset, self.payload, self.options)
+        let access = self.access.map_err(|error| Refused { error, buffer: None })?;
+        protocol.access(wires, self.window, access, self.payload, self.options)
     }
 }

@@ -13,7 +13,7 @@ use super::choice::on_the_peer;
 use super::message::{self, LinkOffer, Message, Reason};
 use super::{Conn, ContextState, Control, Network, Role};
 use crate::mailbox::{Connection, Event, MAX_UNREAD, OpenLink, Ticket, lock};
-use crate::{LinkInfo, Peer, Transport, host};
+use crate::{LinkInfo, Peer, Target, Transport, host};
 
 pub(super) const CONTEXT_CLOSED: &str = "the context has closed";
 
@@ -90,6 +90,7 @@ impl<N: Network> Control<N> {
             return self.tell_after_grace(incarnation.unwrap_or(0), context, refused);
         };
         session.audience.insert(context);
+        let remote = remote.min(session.contexts);
         if !session.links.contains_key(&(context, remote)) {
             let ticket = self.add_link(incarnation, context, remote);
             self.advance(ticket);
@@ -98,7 +99,7 @@ impl<N: Network> Control<N> {
 
     pub(super) fn on_offer(&mut self, incarnation: u64, offer: LinkOffer) -> Result<(), String> {
         let session = &self.sessions[&incarnation];
-        if usize::from(offer.to) >= self.contexts.len() || offer.from >= session.contexts {
+        if usize::from(offer.to) >= self.contexts.len() || offer.from > session.contexts {
             return Err("it asked for a link to a context that does not exist".to_owned());
         }
         // A context's link to itself is two links here, and an offer never pairs with itself.
@@ -157,13 +158,21 @@ impl<N: Network> Control<N> {
             &self.contexts[usize::from(link.local)],
         ) {
             (.., ContextState::Closed) => return Err(CONTEXT_CLOSED.to_owned()),
+            // Its windows' keys exist only once it is open, so this key is stale.
+            (.., ContextState::Unopened)
+                if usize::from(link.local) == self.shared.settings.context_count() =>
+            {
+                return Err(
+                    "there is no background context, so the window's key is stale".to_owned()
+                );
+            }
             (Some(route), Some(_), ContextState::Open(queues)) => (route, queues),
             _ => return Ok(()),
         };
         if desk.events.len() > MAX_UNREAD {
             return Err("the context has not polled for a long time".to_owned());
         }
-        let receives = usize::from(link.local) < self.shared.settings.rx_contexts;
+        let receives = self.shared.settings.has_rx_half(link.local);
         let granted = if receives { desk.budget.first_grant() } else { Some(0) };
         let granted =
             granted.ok_or("the context is full of unmatched messages from peers that have left")?;
@@ -196,7 +205,8 @@ impl<N: Network> Control<N> {
         let pair = std::mem::replace(&mut ours.queue_pair, Ok(None));
         let pair =
             pair.and_then(|pair| Ok((pair, theirs.queue_pair.clone().map_err(on_the_peer)?)));
-        let target = session.known.identity.context(link.remote.into());
+        let target =
+            Target { peer: session.known.identity, context: Some(session.name_of(link.remote)) };
         let (transport, passed_over) = (Transport::Tcp, Vec::new());
         let mut info =
             LinkInfo { target, transport, passed_over, device: None, gid_index: None, mtu: None };
@@ -329,8 +339,10 @@ impl<N: Network> Control<N> {
         session.audience.insert(link.local);
         link.opened = true;
         let (peer, remote, credit, granted) =
-            (session.known.clone(), link.remote, theirs.credit, ours.granted);
-        let open = OpenLink { peer, remote, ticket, connection, info, credit, granted };
+            (session.known.clone(), session.name_of(link.remote), theirs.credit, ours.granted);
+        let nic_atomics = matches!((&connection, &session.choice.verbs), (Connection::Rc(_), Some(Ok(route))) if route.atomics);
+        let open =
+            OpenLink { peer, remote, ticket, connection, info, nic_atomics, credit, granted };
         let (incarnation, context) = (link.incarnation, link.local);
         self.tell_of(incarnation, context, Event::LinkOpen(Box::new(open)));
     }
@@ -372,7 +384,9 @@ impl<N: Network> Control<N> {
         };
         let session = self.sessions.get_mut(&incarnation).expect("the session is open");
         let (identity, heeded) = (session.known.identity, session.audience.contains(&local));
-        for ticket in session.links.remove(&(local, remote)).expect("it is listed") {
+        let tickets = session.links.remove(&(local, remote)).expect("it is listed");
+        let remote = session.name_of(remote);
+        for ticket in tickets {
             let reason = reason.to_owned();
             if self.forget_link(ticket).is_some_and(|link| link.opened) {
                 self.tell_after_grace(incarnation, local, Event::LinkLost { ticket, reason });
@@ -417,7 +431,7 @@ impl<N: Network> Control<N> {
         let terms =
             lock(&self.shared.desks[usize::from(context)].windows).get_mut(&key).map(|listing| {
                 listing.holders.insert(ticket);
-                listing.terms
+                listing.terms.clone()
             });
         self.say(incarnation, &Message::Traded { ticket: theirs, handle, terms });
     }

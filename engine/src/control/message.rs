@@ -4,12 +4,13 @@ use serde::{Deserialize, Deserializer, Serialize};
 use weftline_verbs::{Offer, Paths};
 
 use crate::mailbox::Ticket;
-use crate::window::Terms;
+use crate::terms::Terms;
 
 const MAGIC: &[u8; 8] = b"WEFTLINE";
 /// Covers the control messages and the frames of the data path.
 const WIRE_VERSION: u16 = 1;
-const MAX_LEN: usize = 4096;
+/// Room for the terms of a window with the most regions.
+const MAX_LEN: usize = 48 * 1024;
 const MAX_REASON_CHARS: usize = 400;
 
 pub(super) type Nonce = [u8; 16];

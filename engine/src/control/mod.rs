@@ -170,7 +170,10 @@ impl<N: Network> Control<N> {
 
     /// Whether every context has been opened and closed, so that no peer can be served again.
     fn is_spent(&self) -> bool {
-        self.contexts.iter().all(|context| matches!(context, ContextState::Closed))
+        let (background, numbered) =
+            self.contexts.split_last().expect("there is a background context");
+        numbered.iter().all(|context| matches!(context, ContextState::Closed))
+            && !matches!(background, ContextState::Open(_))
     }
 
     fn tell(&self, context: u16, event: Event) {

@@ -8,6 +8,7 @@ use super::choice::Choice;
 use super::message::{Introduction, Message, Reason};
 use super::{ConnId, Control, Network, Role};
 use crate::mailbox::{Event, Known, Ticket, lock};
+use crate::peer::BACKGROUND;
 use crate::{MAX_CONTEXTS, Peer};
 
 /// News of a loss waits this long, so that what is still crossing the data path arrives first.
@@ -18,7 +19,7 @@ const MOST_CONNS: usize = 64;
 
 pub(super) struct Session {
     pub(super) known: Known,
-    /// How many contexts the peer has.
+    /// How many contexts the peer has. Its background context comes after them.
     pub(super) contexts: u16,
     /// We send on the first.
     conns: Vec<ConnId>,
@@ -35,6 +36,13 @@ pub(super) struct Session {
     heard: Duration,
     next_beat: Duration,
     beat_every: Duration,
+}
+
+impl Session {
+    /// What our contexts call one of the peer's.
+    pub(super) fn name_of(&self, remote: u16) -> u16 {
+        if remote == self.contexts { BACKGROUND } else { remote }
+    }
 }
 
 /// News of a loss, waiting out its grace.

@@ -5,12 +5,15 @@
 //! and whatever keeps them valid, and that address stays put when the value moves.
 
 mod buffer;
+mod device;
 mod exposed;
 mod payload;
 mod pool;
+mod shared;
 
 pub use buffer::{Buffer, SharedBuffer};
-pub(crate) use exposed::Exposed;
-pub use exposed::Memory;
-pub use payload::Payload;
+pub use device::DeviceMemory;
+pub(crate) use exposed::{Exposed, ExposedCounters};
+pub use payload::{Destination, Payload};
 pub use pool::Pool;
+pub use shared::Memory;

@@ -12,6 +12,7 @@ use super::Protocol;
 use super::credit::Account;
 use super::link::{Link, State};
 use crate::mailbox::{Command, Known, OpenLink, Ticket, lock};
+use crate::peer::BACKGROUND;
 use crate::wires::Wires;
 use crate::{Error, ErrorKind, LinkInfo, Peer, Result, Target};
 
@@ -58,16 +59,32 @@ impl Protocol {
         Ok(self.routes.entry(peer).or_default())
     }
 
-    fn check_handle(&self, peer: Peer, gone: ErrorKind) -> Result<()> {
+    fn check_owner(&self, peer: Peer) -> Result<()> {
         if peer.owner != self.shared.address.incarnation as u32 {
             return Err(Error::invalid(format!(
                 "{peer} is another endpoint's handle; insert the peer here"
             )));
         }
+        Ok(())
+    }
+
+    fn check_handle(&self, peer: Peer, gone: ErrorKind) -> Result<()> {
+        self.check_owner(peer)?;
         let known = lock(&self.shared.peers).get(peer).is_some();
         known
             .then_some(())
             .ok_or_else(|| Error::new(gone, format!("{peer} has left, or was removed")))
+    }
+
+    /// A handle of ours, and its identity as far as that is known.
+    pub(super) fn names_of(&self, peer: Peer) -> Result<[Peer; 2]> {
+        self.check_owner(peer)?;
+        let known = self.routes.get(&peer).and_then(|route| route.known.as_ref());
+        Ok([peer, known.map_or(peer, |known| known.identity)])
+    }
+
+    pub(super) fn links_of(&self, peer: Peer) -> &[LinkId] {
+        self.routes.get(&peer).map_or(&[], |route| &route.links)
     }
 
     /// The identity that a peer's messages carry, and whether more of them can come.
@@ -105,7 +122,9 @@ impl Protocol {
     fn canonical(&self, known: &Known, target: Target) -> Result<Target> {
         let (name, count) = (&known.name, known.rx_contexts);
         match target.context.or(self.index.checked_rem(count)) {
-            Some(context) if context < count => Ok(known.identity.context(context.into())),
+            Some(context) if context < count || context == BACKGROUND => {
+                Ok(Target { peer: known.identity, context: Some(context) })
+            }
             Some(context) => {
                 Err(Error::invalid(format!("{name} has no rx context {context}: it has {count}")))
             }
@@ -214,25 +233,29 @@ impl Protocol {
     fn merge(&mut self, stand_in: LinkId, real: LinkId) {
         self.name(real, self.links[stand_in].target);
         self.trade_windows(stand_in, real);
-        let Link { waiting, unpaid, .. } = self.take_link(stand_in);
+        let Link { waiting, unpaid, shares, .. } = self.take_link(stand_in);
         waiting.iter().for_each(|&index| self.ops[index].link = real);
         let mut all: Vec<_> = self.links[real].waiting.iter().chain(&waiting).copied().collect();
         self.sort_by_age(&mut all);
         let link = &mut self.links[real];
         link.waiting = all.into();
         link.unpaid += unpaid;
+        link.shares.extend(shares);
+        self.recount_flushes(real);
         self.list(real);
     }
 
     pub(super) fn on_link_open(&mut self, wires: &mut Wires, open: OpenLink) {
-        let target = open.peer.identity.context(open.remote.into());
+        let target = Target { peer: open.peer.identity, context: Some(open.remote) };
         self.on_resolved(target.peer, &open.peer);
         // A context's link to itself has two ends here. Only the first is named, and sends.
         let id = match self.named.get(&target).copied() {
             Some(id) if self.links[id].state == State::Connecting => id,
             taken => {
                 let id = self.add_link(Link::new(State::Connecting, target, open.peer.name));
-                if taken.is_none() && open.remote < open.peer.rx_contexts {
+                if taken.is_none()
+                    && (open.remote < open.peer.rx_contexts || open.remote == BACKGROUND)
+                {
                     self.name(id, target);
                 }
                 id
@@ -243,7 +266,7 @@ impl Protocol {
         link.wire = wires.attach(id, open.connection);
         (link.state, link.ticket, link.info) =
             (State::Open, Some(open.ticket), Some(open.info.into()));
-        link.credit = open.credit as usize;
+        (link.credit, link.nic_atomics) = (open.credit as usize, open.nic_atomics);
         link.account = Account::new(open.granted as usize);
     }
 
@@ -319,7 +342,7 @@ impl Protocol {
     fn remove_link(&mut self, id: LinkId, error: &Error) {
         self.unname(id);
         self.lose_windows(id, error);
-        self.fail_ops(id, error);
+        self.fail_ops_and_flushes(id, error);
         self.orphan_messages(id, error);
         let link = self.take_link(id);
         link.account.close(&self.desk.budget);

@@ -18,6 +18,8 @@ const MOST_UNSPENT: usize = 2 << 20;
 /// What the record of a held message takes, with its places in the matcher.
 const RECORD_LEN: usize = 192;
 const DEAREST: usize = cost(EAGER_LIMIT);
+/// The credit for an event at a target, which holds it until its completion is taken.
+pub(super) const EVENT: usize = cost(0);
 const COMPLAIN_AFTER_MS: u64 = 5000;
 
 /// The credit for a message of `len` bytes. An announced one holds no bytes.

@@ -1,38 +1,14 @@
 //! Posting a message, and sending a short one whole.
 
-use weftline_transport::LinkId;
+use weftline_transport::{LinkId, Remote};
 
-use super::link::{Link, State};
-use super::operation::{Options, Task};
+use super::link::State;
+use super::operation::{Awaits, Options, Task, name};
 use super::outgoing::Step;
 use super::wire::{Frame, Header};
 use super::{Protocol, credit};
 use crate::wires::Wires;
-use crate::{EAGER_LIMIT, Error, ErrorKind, Level, Payload, Refused, Request, Result, Target};
-
-const NO_CREDIT: Error = Error::fixed(&(
-    ErrorKind::Full,
-    "the receiver has given no more credit; poll and try again, and check that it posts receives",
-));
-
-impl Link {
-    /// Returns whether there was room.
-    #[inline]
-    fn write_message(
-        &mut self,
-        wires: &mut Wires,
-        header: Header,
-        bytes: &[u8],
-        level: Level,
-    ) -> bool {
-        // A native transport reports the frame's arrival by itself.
-        let (awaited, native) = (level > Level::Inject, self.wire.is_native());
-        let frame = Frame::Message { header, ack: awaited && !native };
-        self.write(wires, frame, bytes.len(), awaited)
-            .map(|space| space.copy_from_slice(bytes))
-            .is_some()
-    }
-}
+use crate::{EAGER_LIMIT, Error, Level, Payload, Refused, Request, Result, Target};
 
 impl Protocol {
     /// Finds the link for a message and takes its credit. A link that is not up yet knows of no
@@ -46,11 +22,7 @@ impl Protocol {
             link.unpaid += 1;
             return Ok((id, false));
         }
-        match link.credit.checked_sub(credit::cost(len)) {
-            Some(left) if link.unpaid == 0 => link.credit = left,
-            _ => return Err(NO_CREDIT),
-        }
-        Ok((id, true))
+        link.spend(credit::cost(len)).map(|()| (id, true))
     }
 
     #[inline]
@@ -62,13 +34,14 @@ impl Protocol {
         payload: Payload,
         options: Options,
     ) -> Result<Request, Refused> {
-        let (id, paid) = match self.admit(to, payload.bytes().len()) {
+        let (id, paid) = match self.admit(to, payload.len()) {
             Ok(admitted) => admitted,
             Err(error) => return Err(Refused { error, buffer: payload.into_buffer() }),
         };
+        let batch = options.batch;
         let request =
             self.accept(id, Task::Send { header, paid, injected: false }, payload, options);
-        self.launch_message(wires, id, request.index, options.batch);
+        self.launch_message(wires, id, request.index, batch);
         Ok(request)
     }
 
@@ -89,14 +62,24 @@ impl Protocol {
         }
         let (id, paid) = self.admit(to, len)?;
         let link = &mut self.links[id];
-        let direct = options.level == Level::Inject && link.is_clear() && link.starved.is_empty();
-        if direct && link.write_message(wires, header, bytes, Level::Inject) {
-            self.kick(wires, id, options.batch);
+        let batch = options.batch;
+        let direct = options.level == Level::Inject
+            && !options.fence
+            && link.is_clear()
+            && link.starved.is_empty();
+        let frame = Frame::Message { header, ack: false, receipt: None };
+        if direct && let Some(space) = link.write(wires, frame, len, false) {
+            space.copy_from_slice(bytes);
+            link.effects.frames = link.sent;
+            if let Some(counter) = options.counter {
+                counter.record(true);
+            }
+            self.kick(wires, id, batch);
         } else {
             let copy = self.store.copy(bytes).into();
             let request =
                 self.accept(id, Task::Send { header, paid, injected: true }, copy, options);
-            self.launch_message(wires, id, request.index, options.batch);
+            self.launch_message(wires, id, request.index, batch);
         }
         Ok(())
     }
@@ -104,24 +87,47 @@ impl Protocol {
     /// As `launch`, but never past a message that has been paid for and has found no room.
     #[inline]
     fn launch_message(&mut self, wires: &mut Wires, id: LinkId, index: u32, batch: bool) {
-        let link = &mut self.links[id];
-        if link.starved.is_empty() {
+        if self.links[id].starved.is_empty() {
             self.launch(wires, id, index, batch);
         } else {
-            link.waiting.push_back(index);
+            self.queue_up(id, index);
         }
     }
 
     #[inline]
     pub(super) fn start_send(&mut self, wires: &mut Wires, index: u32, header: Header) -> Step {
-        let op = &self.ops[index];
+        let op = &mut self.ops[index];
+        let link = &mut self.links[op.link];
+        let ready = if op.len > EAGER_LIMIT && link.wire.is_native() {
+            wires.expose(&mut op.payload)
+        } else {
+            op.payload.stage(true).map(|()| Remote::default())
+        };
+        let source = match ready {
+            Ok(source) => source,
+            Err(error) => {
+                link.credit = link.credit.saturating_add(credit::cost(op.len));
+                self.end(index, Err(error));
+                return Step::Taken;
+            }
+        };
         if op.len > EAGER_LIMIT {
-            return self.announce(wires, index, header);
+            return self.announce(wires, index, header, source);
         }
-        if !self.links[op.link].write_message(wires, header, op.payload.bytes(), op.options.level) {
+        let level = op.options.level;
+        let receipt = (level == Level::Match).then(|| name(index, op.serial));
+        let frame =
+            Frame::Message { header, ack: receipt.is_none() && link.needs_ack(level), receipt };
+        let Some(space) = link.write(wires, frame, op.len, level == Level::Transmit) else {
             return Step::NoRoom;
+        };
+        op.payload.copy_out(0, space);
+        if receipt.is_some() {
+            (op.awaits, link.effects.frames) = (Awaits::Done, link.sent);
+            self.stop_holding_flushes(index);
+        } else {
+            self.framed(index);
         }
-        self.framed(index);
         Step::Taken
     }
 }

@@ -4,7 +4,7 @@ use super::Protocol;
 use super::link::{Link, State};
 use super::operation::{Awaits, Op, Task};
 use super::receive::{Stage, UNKEPT};
-use super::responder::Closing;
+use super::windows::Change;
 use crate::{Peer, Request, Tag, Target};
 
 fn describe(tag: Option<Tag>, ignore: u64, source: Option<Peer>) -> String {
@@ -36,17 +36,24 @@ impl Protocol {
         self.ops.get(request.index).filter(|op| op.serial == request.serial && !op.reported)
     }
 
-    fn closing_of(&self, request: Request) -> Option<&Closing> {
-        let closing = self.served.values().filter_map(|served| served.closing.as_ref());
-        closing
-            .take_while(|_| request.index == UNKEPT)
-            .find(|closing| closing.request == Some(request))
+    fn change_of(&self, request: Request) -> Option<&Change> {
+        self.served
+            .values()
+            .flat_map(|served| &served.changes)
+            .find(|change| change.request == Some(request))
+    }
+
+    fn flush_of(&self, request: Request) -> Option<u32> {
+        self.flushes
+            .iter()
+            .find(|(_, flush)| request.index == UNKEPT && flush.serial == request.serial)
+            .map(|(index, _)| index)
     }
 
     #[inline]
     pub(crate) fn is_pending(&self, request: Request) -> bool {
         match request.index {
-            UNKEPT => self.closing_of(request).is_some(),
+            UNKEPT => self.flush_of(request).is_some() || self.change_of(request).is_some(),
             _ => self.op_of(request).is_some() || self.receive_of(request).is_some(),
         }
     }
@@ -65,11 +72,21 @@ impl Protocol {
                 (Awaits::Start, Task::Send { paid: false, .. }) => {
                     format!("{name} has given no credit for the message; is it posting receives?")
                 }
-                (Awaits::Match, _) => format!("no receive of {name} has taken the message"),
+                (Awaits::Start, _) if op.options.fence => format!("its fence waits for earlier operations to take effect at {name}; is it polling?"),
+ (Awaits::Match, _) | (Awaits::Done, Task::Send { .. }) if !op.holds_flushes || op.awaits == Awaits::Match => format!("no receive of {name} has taken the message"),
                 _ => format!("{name} has not answered; is its context polling?"),
             });
         }
-        match (self.receive_of(request).map(|receive| &receive.stage), self.closing_of(request)) {
+        let flush = self.flush_of(request);
+        if let Some((_, link)) = self
+            .links
+            .iter()
+            .find(|(_, link)| link.shares.iter().any(|share| Some(share.flush) == flush))
+        {
+            let name = &link.peer_name;
+            return link.explain().unwrap_or_else(|| format!("earlier operations have not been delivered to {name}; is it polling, and receiving long messages?"));
+        }
+        match (self.receive_of(request).map(|receive| &receive.stage), self.change_of(request)) {
             (Some(Stage::Posted(filter)), _) => {
                 let (index, wanted) =
                     (self.index, describe(filter.tag, filter.ignore, filter.source));
@@ -89,10 +106,13 @@ impl Protocol {
                     self.links[*link].peer_name
                 )
             }
-            (None, Some(closing)) => {
-                let name = &self.links[closing.holders[0]].peer_name;
-                format!("{name} has not let go of the window; is it polling?")
-            }
+            (None, Some(change)) => match change.holders.first() {
+                Some(&id) => format!(
+                    "{} has not let go of the window; is it polling?",
+                    self.links[id].peer_name
+                ),
+                None => "an earlier change to the window has not completed".to_owned(),
+            },
             (None, None) => "the operation has ended".to_owned(),
         }
     }

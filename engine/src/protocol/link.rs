@@ -3,12 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::Violation;
 use super::credit::Account;
-use super::wire::Frame;
+use super::fence::{Mark, Share};
+use super::wire::{Frame, Note};
 use crate::mailbox::Ticket;
 use crate::wires::{Wire, Wires};
-use crate::{LinkInfo, Memory, Target};
+use crate::{Error, ErrorKind, Level, LinkInfo, Memory, Result, Target};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum State {
@@ -36,16 +36,33 @@ pub(super) enum Reply {
         op: u64,
         from: Memory,
     },
+    /// Answer a fetching atomic.
+    Value {
+        op: u64,
+        bits: u64,
+        size: usize,
+    },
+    /// Tell the target that this access is done.
+    Note(u32),
 }
 
-/// A transfer into this side's memory. It needs no frame, so it never waits behind a reply.
+/// Work that needs no frame, so that it never waits behind a reply.
 pub(super) enum Intake {
     /// The message that this receive has matched.
     Message(u32),
     /// The answer to this read.
     Read(u32),
     /// The bytes of a peer's write.
-    Write { op: u64, to: Memory },
+    Write(Memory),
+    /// The NIC's count of this access.
+    Bump(u32),
+}
+
+/// What follows a peer's bulk write.
+pub(super) struct Landing {
+    pub(super) op: u64,
+    pub(super) key: u64,
+    pub(super) note: Option<Note>,
 }
 
 pub(super) struct Link {
@@ -53,10 +70,13 @@ pub(super) struct Link {
     pub(super) wire: Wire,
     /// The other end. Unless resolving, it names the peer's identity and a context.
     pub(super) target: Target,
-    /// Frames sent and handled, which wrap.
-    pub(super) sent: u32,
+    /// Frames sent and handled. The wire carries the low 32 bits.
+    pub(super) sent: u64,
     pub(super) received: u32,
     pub(super) ack_wanted: bool,
+    /// The acknowledgement must not wait for a reply to ride on.
+    pub(super) pinged: bool,
+    pub(super) nic_atomics: bool,
     /// Whether the transport has frames or work that have not been submitted.
     pub(super) unsubmitted: bool,
     /// Whether a post of the user's is among them.
@@ -76,13 +96,29 @@ pub(super) struct Link {
     /// Messages that lack credit or room, and have stepped aside so that RMA can pass.
     pub(super) starved: VecDeque<u32>,
     /// Operations that end when the frame with their number has reached the peer's host.
-    pub(super) in_transit: VecDeque<(u32, u32)>,
+    pub(super) in_transit: VecDeque<(u64, u32)>,
+    /// And those that end when the peer has handled it.
+    pub(super) unacknowledged: VecDeque<(u64, u32)>,
     pub(super) replies: VecDeque<Reply>,
     pub(super) intakes: VecDeque<Intake>,
     /// The peer's bulk accesses that are with the transport.
     pub(super) serving: usize,
+    pub(super) landings: VecDeque<Landing>,
+    /// The keys whose revocations have not been answered.
+    pub(super) revoked: Vec<u64>,
 
-    pub(super) violation: Option<Violation>,
+    /// Operations that hold up flushes, started accesses, and unanswered pieces of reads.
+    pub(super) live: usize,
+    pub(super) accesses: usize,
+    pub(super) asked: usize,
+    /// How far there have been effects, how far the peer has been asked about them, and its answer.
+    pub(super) effects: Mark,
+    pub(super) probed: Mark,
+    pub(super) confirmed: Mark,
+    pub(super) shares: Vec<Share>,
+
+    /// Why the link must end, once it can be told to.
+    pub(super) fault: Option<String>,
     pub(super) names: Vec<Target>,
     pub(super) peer_name: Arc<str>,
     pub(super) ticket: Option<Ticket>,
@@ -113,7 +149,19 @@ impl Link {
             replies: VecDeque::new(),
             intakes: VecDeque::new(),
             serving: 0,
-            violation: None,
+            pinged: false,
+            nic_atomics: false,
+            unacknowledged: VecDeque::new(),
+            landings: VecDeque::new(),
+            revoked: Vec::new(),
+            live: 0,
+            accesses: 0,
+            asked: 0,
+            effects: Mark::default(),
+            probed: Mark::default(),
+            confirmed: Mark::default(),
+            shares: Vec::new(),
+            fault: None,
             names: Vec::new(),
             peer_name,
             ticket: None,
@@ -132,13 +180,39 @@ impl Link {
         self.state == State::Up && self.waiting.is_empty()
     }
 
+    /// Whether a frame at this level needs the peer's acknowledgement. A native transport reports
+    /// arrival by itself.
+    #[inline]
+    pub(super) fn needs_ack(&self, level: Level) -> bool {
+        level > if self.wire.is_native() { Level::Transmit } else { Level::Inject }
+    }
+
+    /// The latest frame's number that has these low bits.
+    #[inline]
+    pub(super) fn widen(&self, frames: u32) -> u64 {
+        self.sent.saturating_sub((self.sent as u32).wrapping_sub(frames).into())
+    }
+
+    /// Takes holding credit for a new post, unless older ones are still waiting for theirs.
+    #[inline]
+    pub(super) fn spend(&mut self, cost: usize) -> Result<()> {
+        const NO_CREDIT: Error = Error::fixed(&(
+            ErrorKind::Full,
+            "the receiver has given no more credit; poll and try again, and check that it receives",
+        ));
+        self.credit =
+            self.credit.checked_sub(cost).filter(|_| self.unpaid == 0).ok_or(NO_CREDIT)?;
+        Ok(())
+    }
+
     #[inline]
     pub(super) fn owes_ack(&self) -> bool {
         self.ack_wanted || self.account.owed > 0
     }
 
     pub(super) fn has_output(&self) -> bool {
-        let queued = self.waiting.len() + self.starved.len() + self.replies.len();
+        let queued =
+            self.waiting.len() + self.starved.len() + self.replies.len() + self.intakes.len();
         queued > 0 || self.unsubmitted || self.owes_ack()
     }
 
@@ -148,7 +222,7 @@ impl Link {
         let frame = Frame::Ack { frames: self.received, credit: self.account.owed as u32 };
         let written = self.put(wires, frame, 0, false).is_some();
         if written {
-            (self.ack_wanted, self.account.owed) = (false, 0);
+            (self.ack_wanted, self.pinged, self.account.owed) = (false, false, 0);
         }
         written
     }
@@ -178,7 +252,7 @@ impl Link {
         awaited: bool,
     ) -> Option<&'w mut [u8]> {
         let space = wires.frame(self.wire, frame.len() + payload_len, awaited)?;
-        self.sent = self.sent.wrapping_add(1);
+        self.sent += 1;
         self.unsubmitted = true;
         Some(frame.encode(space))
     }

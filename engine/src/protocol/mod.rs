@@ -3,22 +3,28 @@
 //! It opens no socket and reads no clock. Transports call it back during a poll, when it may not
 //! send; what it then owes a peer waits on the link, and [`outgoing`] sends it.
 
+mod access;
+mod attach;
 mod connect;
 mod credit;
 mod eager;
 mod explain;
+mod fence;
 mod link;
 mod matching;
+mod notify;
 mod operation;
 mod outgoing;
+mod plan;
 mod queue;
 mod receive;
 mod rendezvous;
 mod responder;
-mod rma;
 mod store;
+mod windows;
 mod wire;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use foldhash::HashMap;
@@ -26,15 +32,15 @@ use weftline_transport::LinkId;
 
 pub(crate) use credit::Budget;
 pub(crate) use operation::Options;
+pub(crate) use plan::{Access, Verb};
 pub(crate) use receive::Wanted;
-pub(crate) use rma::Direction;
 pub(crate) use wire::Header;
 
 use crate::endpoint::Shared;
 use crate::mailbox::{Command, Desk, Event, Ticket, lock};
 use crate::slab::Slab;
 use crate::wires::Wires;
-use crate::{Payload, Peer, Target};
+use crate::{Error, Level, Payload, Peer, Target};
 use link::Link;
 use queue::Queue;
 use wire::Frame;
@@ -49,8 +55,10 @@ pub(crate) enum Purpose {
     Operation(u32),
     /// It is this receive's.
     Receive(u32),
-    /// It is part of a window that a peer is accessing. If `op` is set, the peer awaits `Done`.
-    Serve { link: LinkId, op: Option<u64> },
+    /// It is part of a window that a peer is reading or writing.
+    Serve { link: LinkId, write: bool },
+    /// It is empty, and its work confirms the link's first `writes` native writes.
+    Flush { link: LinkId, writes: u64 },
 }
 
 pub(crate) struct Protocol {
@@ -64,7 +72,8 @@ pub(crate) struct Protocol {
     active: bool,
     /// Whether this poll has found something that should be answered before it returns.
     urgent: bool,
-    defaults: Options,
+    /// The level of operations that name none.
+    pub(crate) level: Level,
 
     links: Slab<Link>,
     /// Every way in which the user or a message has named a live link.
@@ -75,9 +84,15 @@ pub(crate) struct Protocol {
     routes: HashMap<Peer, connect::Route>,
     /// Links that have something to send, and the list's spare.
     listed: Vec<LinkId>,
-    flushing: Vec<LinkId>,
+    sending: Vec<LinkId>,
 
     ops: Slab<operation::Op>,
+    jobs: Slab<access::Job>,
+    flushes: Slab<fence::Flush>,
+    /// Spare room for the list of a flush's links.
+    chosen: Vec<LinkId>,
+    /// Losses for the next flush of a peer, or with none of any peer, to report.
+    unreported: Vec<(Option<Peer>, Error)>,
     receives: Slab<receive::Receive>,
     held: Slab<receive::Held>,
     posted: matching::Posted,
@@ -85,8 +100,12 @@ pub(crate) struct Protocol {
     store: store::Store,
     hunger: credit::Hunger,
 
-    remote_windows: Slab<rma::Attached>,
-    served: HashMap<u64, responder::Served>,
+    remote_windows: Slab<attach::Attached>,
+    served: HashMap<u64, windows::Served>,
+    /// The keys of the served windows, by the names that fit in a write's immediate data.
+    short_names: Slab<u64>,
+    /// The link that each event in the rx queue is charged to, while it lasts.
+    event_links: VecDeque<Option<LinkId>>,
 
     index: u16,
     desk: Arc<Desk>,
@@ -96,24 +115,30 @@ pub(crate) struct Protocol {
 impl Protocol {
     pub(crate) fn new(shared: &Arc<Shared>, index: u16) -> Self {
         let settings = &shared.settings;
-        let depth = |contexts, depth| if usize::from(index) < contexts { depth } else { 0 };
+        let depth = |present, depth| if present { depth } else { 0 };
         Self {
-            tx: Queue::tx(depth(settings.tx_contexts, settings.tx_depth)),
-            rx: Queue::rx(depth(settings.rx_contexts, settings.rx_depth)),
+            tx: Queue::tx(depth(usize::from(index) < settings.tx_contexts, settings.tx_depth)),
+            rx: Queue::rx(depth(settings.has_rx_half(index), settings.rx_depth)),
             // Far from other contexts' serials, so that their requests and handles are refused.
             serial: ((shared.address.incarnation >> 32) as u32)
                 .wrapping_add(u32::from(index) << 22),
             round: 1,
             active: false,
             urgent: false,
-            defaults: Options { user: 0, level: settings.level, batch: false, silent: false },
+            level: settings.level,
             links: Slab::default(),
             named: HashMap::default(),
             last: None,
             tickets: HashMap::default(),
             routes: HashMap::default(),
             listed: Vec::new(),
-            flushing: Vec::new(),
+            sending: Vec::new(),
+            jobs: Slab::default(),
+            flushes: Slab::default(),
+            chosen: Vec::new(),
+            unreported: Vec::new(),
+            short_names: Slab::default(),
+            event_links: VecDeque::new(),
             ops: Slab::default(),
             receives: Slab::default(),
             held: Slab::default(),
@@ -139,7 +164,13 @@ impl Protocol {
 
     #[inline]
     pub(crate) fn options(&self) -> Options {
-        self.defaults
+        Options { level: self.level, ..Options::default() }
+    }
+
+    /// An empty vector for a copy of the user's operands, which comes back with its operation.
+    #[inline]
+    pub(crate) fn scratch(&mut self, len: usize) -> Vec<u8> {
+        self.store.take(len)
     }
 
     #[inline]
@@ -160,18 +191,18 @@ impl Protocol {
             self.feed_hungry_links();
         }
         if !self.listed.is_empty() {
-            self.flush(wires, true);
+            self.send_listed(wires, true);
         }
         wires.poll(self);
         // Bare acknowledgements wait for the next poll, in the hope of a reply to ride on.
         if std::mem::take(&mut self.urgent) {
-            self.flush(wires, false);
+            self.send_listed(wires, false);
         }
         self.active
     }
 
     pub(crate) fn submit(&mut self, wires: &mut Wires) {
-        self.flush(wires, true);
+        self.send_listed(wires, true);
         self.round = self.round.wrapping_add(1);
     }
 
@@ -193,7 +224,11 @@ impl Protocol {
                     }
                 }
                 Event::LinkRefused { identity, remote, reason } => {
-                    self.on_link_refused(wires, identity.context(remote.into()), &reason);
+                    self.on_link_refused(
+                        wires,
+                        Target { peer: identity, context: Some(remote) },
+                        &reason,
+                    );
                 }
                 Event::BulkLane { ticket, stream } => {
                     if let Some(&id) = self.tickets.get(&ticket) {
@@ -201,51 +236,81 @@ impl Protocol {
                     }
                 }
                 Event::Traded { handle, terms } => self.on_traded(handle, terms),
-                Event::WindowDropped { key } => self.revoke(wires, key, None),
+                Event::WindowDropped { key } => self.on_window_dropped(wires, key),
             }
         }
     }
 
     #[inline]
     pub(crate) fn on_frame(&mut self, id: LinkId, bytes: &[u8]) {
+        self.count_frame(id, |this| {
+            let (frame, payload) = Frame::decode(bytes).ok_or("a frame that cannot be read")?;
+            this.handle(id, frame, payload)
+        });
+    }
+
+    /// Handles the link's next frame, unless the link is at fault.
+    #[inline(always)]
+    fn count_frame(&mut self, id: LinkId, handle: impl FnOnce(&mut Self) -> Result<(), Violation>) {
         self.active = true;
         let link = &mut self.links[id];
-        if link.violation.is_some() {
-            return;
+        if link.fault.is_none() {
+            link.received = link.received.wrapping_add(1);
+            if let Err(violation) = handle(self) {
+                self.violated(id, violation);
+            }
         }
-        link.received = link.received.wrapping_add(1);
-        let handled = match Frame::decode(bytes) {
-            Some((frame, payload)) => self.handle(id, frame, payload),
-            None => Err("a frame that cannot be read"),
-        };
-        if let Err(violation) = handled {
-            self.links[id].violation = Some(violation);
-            self.hurry(id);
-        }
+    }
+
+    #[cold]
+    fn violated(&mut self, id: LinkId, violation: Violation) {
+        self.fault(id, format!("it broke the protocol with {violation}"));
+    }
+
+    /// Has this poll end the link, before it acknowledges anything more.
+    fn fault(&mut self, id: LinkId, reason: String) {
+        self.links[id].fault.get_or_insert(reason);
+        self.hurry(id);
     }
 
     #[inline]
     fn handle(&mut self, id: LinkId, frame: Frame, payload: &[u8]) -> Result<(), Violation> {
+        if let Frame::Message { ack: true, .. }
+        | Frame::Write { ack: true, .. }
+        | Frame::Atomic { ack: true, .. }
+        | Frame::Notify { ack: true, .. }
+        | Frame::Ping = frame
+        {
+            self.links[id].ack_wanted = true;
+            self.list(id);
+        }
         match frame {
-            Frame::Message { header, ack } => self.on_message(id, header, ack, payload),
+            Frame::Message { header, receipt, .. } => {
+                self.on_message(id, header, receipt, payload)?
+            }
             Frame::Ack { frames, credit } => self.on_ack(id, frames, credit),
             Frame::Announce { header, op, len, source } => {
-                self.on_announce(id, header, op, len, source)
+                self.on_announce(id, header, op, len, source)?
             }
-            Frame::Pull { op, receive, len } => self.on_pull(id, op, receive, len),
-            Frame::Payload { receive } => self.on_payload(id, receive),
-            Frame::Done { op, failed } => self.on_done(id, op, failed),
-            Frame::Write { place, ack } => self.on_write(id, place, ack, payload),
-            Frame::WriteBulk { op, place, len } => self.on_write_bulk(id, op, place, len),
-            Frame::Read { op, place, len } => self.on_read(id, op, place, len),
-            Frame::ReadData { op } => self.on_read_data(id, op, payload),
-            Frame::ReadBulk { op } => self.on_read_bulk(id, op),
-            Frame::Revoke { key } => self.on_revoke(id, key),
-            Frame::Released { key } => {
-                self.release_window(id, key);
-                Ok(())
+            Frame::Pull { op, receive, len } => self.on_pull(id, op, receive, len)?,
+            Frame::Payload { receive } => self.on_payload(id, receive)?,
+            Frame::Done { op, failed } => self.on_done(id, op, failed)?,
+            Frame::Write { place, note, .. } => self.on_write(id, place, note, payload)?,
+            Frame::WriteBulk { op, place, len, note } => {
+                self.on_write_bulk(id, op, place, len, note)?
             }
+            Frame::Read { op, place, len } => self.on_read(id, op, place, len)?,
+            Frame::ReadData { op } => self.on_read_data(id, op, payload)?,
+            Frame::ReadBulk { op } => self.on_read_bulk(id, op)?,
+            Frame::Atomic { place, spec, op, note, .. } => {
+                self.on_atomic(id, place, spec, op, note, payload)?
+            }
+            Frame::Notify { key, note, .. } => self.on_note(id, key, note)?,
+            Frame::Revoke { key, closed } => self.on_revoke(id, key, closed)?,
+            Frame::Released { key } => self.on_released(id, key),
+            Frame::Ping => (self.links[id].pinged, self.urgent) = (true, true),
         }
+        Ok(())
     }
 
     #[inline]
@@ -254,7 +319,9 @@ impl Protocol {
         match purpose {
             Purpose::Operation(index) => self.on_op_returned(index, payload, done),
             Purpose::Receive(index) => self.on_fetched(index, payload, done),
-            Purpose::Serve { link, op } => self.on_served(link, op.filter(|_| done)),
+            Purpose::Serve { link, write } => self.on_served(link, write, done),
+            Purpose::Flush { link, writes } if done => self.on_flushed(link, writes),
+            Purpose::Flush { .. } => {}
         }
     }
 

@@ -1,34 +1,35 @@
 //! The life of a tx operation: accepted, waiting, started, and ended exactly once.
 
-use weftline_transport::LinkId;
+use std::collections::VecDeque;
 
-use super::rma::Direction;
+use weftline_transport::{Action, LinkId};
+
+use super::link::Link;
+use super::plan::Verb;
 use super::wire::Header;
-use super::{Protocol, Violation};
-use crate::{Buffer, Completion, Error, ErrorKind, Kind, Level, Payload, Request, Result};
+use super::{Protocol, Purpose, Violation, credit};
+use crate::wires::Wires;
+use crate::{
+    Buffer, Completion, Counter, Error, ErrorKind, Kind, Level, Payload, Request, Result, atomic,
+};
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Options {
     pub(crate) user: u64,
     pub(crate) level: Level,
     pub(crate) batch: bool,
     /// Only a failure is reported.
     pub(crate) silent: bool,
+    pub(crate) fence: bool,
+    pub(crate) counter: Option<Counter>,
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum Task {
     /// `injected` means that the payload is the store's copy of the user's bytes.
-    Send {
-        header: Header,
-        paid: bool,
-        injected: bool,
-    },
-    Access {
-        direction: Direction,
-        window: u32,
-        offset: u64,
-    },
+    Send { header: Header, paid: bool, injected: bool },
+    /// The index of its job.
+    Access(u32),
 }
 
 /// What an operation needs next, besides the return of a payload that is lent.
@@ -36,13 +37,17 @@ pub(super) enum Task {
 pub(super) enum Awaits {
     /// Its turn. Nothing of it has left.
     Start,
-    /// Its frame's arrival.
-    Arrival,
+    /// Room for its other frames.
+    Rest,
+    /// Its last frame's arrival at the peer's host, or the peer's acknowledgement of it.
+    Frame,
     /// `Pull` or `Done`, for an announced message.
     Match,
-    /// `ReadData` or `ReadBulk`.
+    /// `ReadData`.
     Data,
-    /// Our own next step, which is among the link's replies.
+    /// `ReadBulk`.
+    Bulk,
+    /// Our own next step, which is queued on the link.
     Reply,
     Done,
     Nothing,
@@ -59,8 +64,11 @@ pub(super) struct Op {
     pub(super) len: usize,
     pub(super) awaits: Awaits,
     pub(super) lent: bool,
-    /// Its completion has been given, at a level that it reached early.
+    /// Its completion has been given, though it has more to do.
     pub(super) reported: bool,
+    pub(super) holds_flushes: bool,
+    /// Some of it left after its post had returned, so a flush may have marked the link too early.
+    pub(super) late: bool,
 }
 
 /// The name by which a peer refers to one of our operations or receives.
@@ -86,10 +94,22 @@ impl Protocol {
         options: Options,
     ) -> Request {
         self.tx.reserve();
-        let (serial, len) = (self.next_serial(), payload.bytes().len());
-        let awaits = Awaits::Start;
-        let op =
-            Op { serial, link, task, options, payload, len, awaits, lent: false, reported: false };
+        self.links[link].live += 1;
+        let (serial, len, awaits) = (self.next_serial(), payload.len(), Awaits::Start);
+        let (lent, reported, holds_flushes, late) = (false, false, true, false);
+        let op = Op {
+            serial,
+            link,
+            task,
+            options,
+            payload,
+            len,
+            awaits,
+            lent,
+            reported,
+            holds_flushes,
+            late,
+        };
         Request { index: self.ops.insert(op), serial }
     }
 
@@ -108,55 +128,92 @@ impl Protocol {
         }
     }
 
-    /// An operation's frame has just been written, as the link's last.
+    /// An operation's last frame has just been written, as the link's last.
     #[inline]
     pub(super) fn framed(&mut self, index: u32) {
         let op = &mut self.ops[index];
-        if op.options.level == Level::Inject {
-            return self.end(index, Ok(()));
-        }
-        op.awaits = Awaits::Arrival;
         let link = &mut self.links[op.link];
-        link.in_transit.push_back((link.sent, index));
+        link.effects.frames = link.sent;
+        op.awaits = Awaits::Frame;
+        if link.needs_ack(op.options.level) {
+            link.probed.frames = link.sent;
+            link.unacknowledged.push_back((link.sent, index));
+        } else if op.options.level == Level::Transmit {
+            link.in_transit.push_back((link.sent, index));
+        } else {
+            op.awaits = Awaits::Nothing;
+            self.reach(index);
+        }
+    }
+
+    /// Lends an operation's payload, or ends the operation if it cannot be made ready.
+    #[inline]
+    pub(super) fn lend_op(
+        &mut self,
+        wires: &mut Wires,
+        index: u32,
+        action: Action,
+        len: usize,
+        next: Awaits,
+    ) {
+        let op = &mut self.ops[index];
+        let link = &mut self.links[op.link];
+        match wires.transfer(link.wire, action, &mut op.payload, len, Purpose::Operation(index)) {
+            Ok(()) => (op.awaits, op.lent, link.unsubmitted) = (next, true, true),
+            Err(error) => self.end(index, Err(error)),
+        }
+    }
+
+    /// Moves on the operations of a queue whose frames are among the link's first `frames`.
+    #[inline]
+    fn pass_frames(
+        &mut self,
+        id: LinkId,
+        frames: u64,
+        queue: fn(&mut Link) -> &mut VecDeque<(u64, u32)>,
+    ) {
+        while let Some(&(_, index)) =
+            queue(&mut self.links[id]).front().filter(|(number, _)| *number <= frames)
+        {
+            queue(&mut self.links[id]).pop_front();
+            if self.ops[index].awaits == Awaits::Frame {
+                self.ops[index].awaits = Awaits::Nothing;
+                self.reach(index);
+            }
+        }
     }
 
     #[inline]
     pub(crate) fn on_arrived(&mut self, id: LinkId, frames: u32) {
         self.active = true;
-        while let Some(&(number, index)) = self.links[id].in_transit.front() {
-            if (frames.wrapping_sub(number) as i32) < 0 {
-                break;
-            }
-            self.links[id].in_transit.pop_front();
-            self.end(index, Ok(()));
-        }
+        self.pass_frames(id, self.links[id].widen(frames), |link| &mut link.in_transit);
     }
 
     #[inline]
-    pub(super) fn on_ack(&mut self, id: LinkId, frames: u32, credit: u32) -> Result<(), Violation> {
+    pub(super) fn on_ack(&mut self, id: LinkId, frames: u32, credit: u32) {
         let link = &mut self.links[id];
+        let frames = link.widen(frames).max(link.confirmed.frames);
+        link.confirmed.frames = frames;
         link.credit = link.credit.saturating_add(credit as usize);
-        if !link.starved.is_empty() {
-            self.hurry(id);
-        }
-        self.on_arrived(id, frames);
-        Ok(())
+        self.pass_frames(id, frames, |link| &mut link.unacknowledged);
+        self.wake(id);
     }
 
     pub(super) fn on_done(&mut self, id: LinkId, name: u64, failed: bool) -> Result<(), Violation> {
         let index = self.named_op(id, name, &[Awaits::Match, Awaits::Done])?;
         let op = &mut self.ops[index];
+        if failed && op.lent {
+            return Err("a refusal of bytes that it had asked for");
+        }
         op.awaits = Awaits::Nothing;
-        match (op.lent, failed) {
-            (false, false) => self.end(index, Ok(())),
-            (false, true) => {
-                let name = &self.links[id].peer_name;
-                let text =
-                    format!("{name} could not register its buffer for the message; see its error");
-                self.end(index, Err(Error::resources(text)));
-            }
-            (true, false) => {}
-            (true, true) => return Err("a refusal of bytes that it had asked for"),
+        if failed {
+            let text = format!(
+                "{} could not take the message into its buffer; see its error",
+                self.links[id].peer_name
+            );
+            self.end(index, Err(Error::resources(text)));
+        } else {
+            self.reach(index);
         }
         Ok(())
     }
@@ -165,52 +222,95 @@ impl Protocol {
     pub(super) fn on_op_returned(&mut self, index: u32, payload: Payload, done: bool) {
         let op = &mut self.ops[index];
         (op.payload, op.lent) = (payload, false);
-        if !done {
-            op.awaits = Awaits::Loss;
-        } else if op.awaits == Awaits::Nothing {
-            self.end(index, Ok(()));
-        } else if op.options.level == Level::Inject {
-            self.report(index, Ok(()));
+        match (op.awaits, op.task) {
+            _ if !done => op.awaits = Awaits::Loss,
+            (Awaits::Nothing, Task::Access(job)) => match self.land(index, job) {
+                Ok(()) => self.reach(index),
+                failure => self.end(index, failure),
+            },
+            (Awaits::Nothing, _) => self.reach(index),
+            _ if op.options.level == Level::Inject => self.report(index, Ok(())),
+            _ => {}
         }
+    }
+
+    /// An operation awaits nothing more from the peer. It ends, unless something else is left.
+    #[inline]
+    pub(super) fn reach(&mut self, index: u32) {
+        let Op { lent, task, .. } = self.ops[index];
+        if !lent && !matches!(task, Task::Access(job) if self.follow_up(index, job)) {
+            self.end(index, Ok(()));
+        }
+    }
+
+    /// The buffer to give back to the user. One that is `ours` goes back to the store.
+    #[inline]
+    pub(super) fn user_buffer(&mut self, payload: Payload, ours: bool) -> Option<Buffer> {
+        let mut buffer = payload.into_buffer();
+        if let Some(copy) = buffer.take_if(|_| ours) {
+            self.store.recycle(copy.into_vec());
+        }
+        buffer
     }
 
     /// Gives an operation's completion, unless it has been given.
     #[inline]
-    fn report(&mut self, index: u32, result: Result<()>) {
+    pub(super) fn report(&mut self, index: u32, result: Result<()>) {
         let op = &mut self.ops[index];
         if std::mem::replace(&mut op.reported, true) {
             return;
         }
-        let mut buffer = std::mem::take(&mut op.payload).into_buffer();
-        let kind = match op.task {
-            Task::Send { injected, .. } => {
-                if let Some(copy) = buffer.take_if(|_| injected) {
-                    self.store.recycle(Buffer::into_vec(copy));
+        let (payload, mut word) = (std::mem::take(&mut op.payload), None);
+        let (kind, ours) = match op.task {
+            Task::Send { injected, .. } => (Kind::Send, injected),
+            Task::Access(job) => match self.jobs[job].access.verb {
+                Verb::Write => (Kind::Write, false),
+                Verb::Read => (Kind::Read, false),
+                Verb::Atomic { fetch, .. } => {
+                    word = (fetch && result.is_ok()).then(|| {
+                        let mut bytes = [0; 8];
+                        payload.copy_out(0, &mut bytes[..op.len]);
+                        atomic::operand(&bytes)
+                    });
+                    (Kind::Atomic, true)
                 }
-                Kind::Send
-            }
-            Task::Access { direction: Direction::Write, .. } => Kind::Write,
-            Task::Access { direction: Direction::Read, .. } => Kind::Read,
+            },
         };
-        if op.options.silent && result.is_ok() {
-            return self.tx.release();
+        let (request, len) =
+            (Request { index, serial: op.serial }, if result.is_ok() { op.len } else { 0 });
+        let (user, silent, counter) =
+            (op.options.user, op.options.silent, op.options.counter.take());
+        // The buffer is back in its pool before the count says so.
+        let (buffer, succeeded) = (self.user_buffer(payload, ours), result.is_ok());
+        if silent && succeeded {
+            drop(buffer);
+            self.tx.release();
+        } else {
+            self.tx.push(Completion {
+                len,
+                word,
+                buffer,
+                ..Completion::new(request, user, kind, result)
+            });
         }
-        let len = if result.is_ok() { op.len } else { 0 };
-        let request = Request { index, serial: op.serial };
-        self.tx.push(Completion {
-            len,
-            buffer,
-            ..Completion::new(request, op.options.user, kind, result)
-        });
+        if let Some(counter) = counter {
+            counter.record(succeeded);
+        }
     }
 
     /// Ends an operation that is in none of its link's queues, and whose payload is not lent.
     #[inline]
     pub(super) fn end(&mut self, index: u32, result: Result<()>) {
         self.report(index, result);
-        if let Task::Access { window, .. } = self.ops.remove(index).task {
-            self.leave_window(window);
+        self.stop_holding_flushes(index);
+        let Op { link: id, task, .. } = self.ops.remove(index);
+        if let Task::Access(job) = task {
+            let (job, link) = (self.jobs.remove(job), &mut self.links[id]);
+            link.accesses -= usize::from(job.started);
+            link.credit = link.credit.saturating_add(if job.paid { credit::EVENT } else { 0 });
+            self.leave_window(job.window, job.started);
         }
+        self.wake(id);
     }
 
     /// Ends every operation of a link that is gone, oldest first.

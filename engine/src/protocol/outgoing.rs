@@ -6,7 +6,8 @@
 use weftline_transport::{Action, LinkId};
 
 use super::link::{Intake, Reply, State};
-use super::operation::Task;
+use super::operation::{Awaits, Task};
+use super::wire::Frame;
 use super::{Protocol, credit};
 use crate::wires::Wires;
 
@@ -37,6 +38,15 @@ impl Protocol {
         self.list(id);
     }
 
+    /// Something has happened that an operation or a flush on the link may be waiting for.
+    #[inline]
+    pub(super) fn wake(&mut self, id: LinkId) {
+        let link = &self.links[id];
+        if !(link.waiting.is_empty() && link.starved.is_empty() && link.shares.is_empty()) {
+            self.hurry(id);
+        }
+    }
+
     #[inline]
     pub(super) fn owe(&mut self, id: LinkId, reply: Reply) {
         self.links[id].replies.push_back(reply);
@@ -65,34 +75,55 @@ impl Protocol {
     /// Starts an operation that has just been accepted, or leaves it to wait its turn.
     #[inline]
     pub(super) fn launch(&mut self, wires: &mut Wires, id: LinkId, index: u32, batch: bool) {
-        if self.links[id].is_clear() && self.start(wires, index) == Step::Taken {
+        let started = self.links[id].is_clear()
+            && self.pass_fence(wires, id, index) == Step::Taken
+            && self.start(wires, index) == Step::Taken;
+        if !started {
+            self.queue_up(id, index);
+        }
+        if self.links[id].unsubmitted {
             self.kick(wires, id, batch);
-        } else {
-            self.links[id].waiting.push_back(index);
-            self.list(id);
         }
     }
 
+    pub(super) fn queue_up(&mut self, id: LinkId, index: u32) {
+        self.ops[index].late = true;
+        self.links[id].waiting.push_back(index);
+        self.list(id);
+    }
+
+    /// Starts and sends what the link owes, outside a poll.
+    pub(super) fn serve_link(&mut self, wires: &mut Wires, id: LinkId) {
+        self.take_in(wires, id);
+        self.answer(wires, id);
+    }
+
     /// Sends what the listed links can. Without `acks`, a bare acknowledgement stays owed.
-    pub(super) fn flush(&mut self, wires: &mut Wires, acks: bool) {
-        std::mem::swap(&mut self.listed, &mut self.flushing);
-        for position in 0..self.flushing.len() {
-            let id = self.flushing[position];
+    pub(super) fn send_listed(&mut self, wires: &mut Wires, acks: bool) {
+        std::mem::swap(&mut self.listed, &mut self.sending);
+        for position in 0..self.sending.len() {
+            let id = self.sending[position];
             let Some(link) = self.links.get_mut(id) else { continue };
             link.listed = false;
-            if let Some(violation) = link.violation {
-                self.lose_link(wires, id, &format!("it broke the protocol with {violation}"));
+            if let Some(fault) = link.fault.clone() {
+                self.lose_link(wires, id, &fault);
                 continue;
             }
             if !matches!(link.state, State::Open | State::Up) {
                 // An ending link still takes in what has reached this host.
                 self.take_in(wires, id);
+                self.watch_flushes(wires, id);
                 continue;
             }
-            let steps = [self.take_in(wires, id), self.answer(wires, id), self.advance(wires, id)];
+            let steps = [
+                self.take_in(wires, id),
+                self.answer(wires, id),
+                self.advance(wires, id),
+                self.watch_flushes(wires, id),
+            ];
             let blocked = steps.contains(&Step::NoRoom);
             let link = &mut self.links[id];
-            if acks && link.owes_ack() {
+            if (acks || link.pinged) && link.owes_ack() {
                 link.acknowledge(wires);
             }
             if std::mem::take(&mut link.deferred) {
@@ -105,10 +136,10 @@ impl Protocol {
                 self.list(id);
             }
         }
-        self.flushing.clear();
+        self.sending.clear();
     }
 
-    /// Starts the link's transfers into our memory.
+    /// Starts the link's work that needs no frame.
     pub(super) fn take_in(&mut self, wires: &mut Wires, id: LinkId) -> Step {
         while !self.links[id].intakes.is_empty() {
             if !wires.can_lend(self.links[id].wire) {
@@ -116,10 +147,11 @@ impl Protocol {
             }
             match self.links[id].intakes.pop_front().expect("there is one") {
                 Intake::Message(receive) => self.fetch(wires, receive),
-                Intake::Read(op) => self.pull_read(wires, op),
-                Intake::Write { op, to } => {
-                    self.lend_window(wires, id, Action::Pull, &to, Some(op))
+                Intake::Read(op) => {
+                    self.lend_op(wires, op, Action::Pull, self.ops[op].len, Awaits::Nothing)
                 }
+                Intake::Bump(op) => self.bump(wires, op),
+                Intake::Write(to) => self.lend_window(wires, id, Action::Pull, &to),
             }
         }
         Step::Taken
@@ -130,6 +162,12 @@ impl Protocol {
         while let Some(reply) = self.links[id].replies.pop_front() {
             let sent = match &reply {
                 Reply::Frame(frame) => self.links[id].write(wires, *frame, 0, false).is_some(),
+                Reply::Value { op, bits, size } => {
+                    let space =
+                        self.links[id].write(wires, Frame::ReadData { op: *op }, *size, false);
+                    space.map(|space| space.copy_from_slice(&bits.to_le_bytes()[..*size])).is_some()
+                }
+                Reply::Note(op) => self.send_note(wires, *op),
                 Reply::Data { op, from } => self.send_data(wires, id, *op, from),
                 Reply::Push { op, receive, len } => self.push_message(wires, *op, *receive, *len),
             };
@@ -154,19 +192,19 @@ impl Protocol {
             }
         }
         while let Some(&index) = self.links[id].waiting.front() {
-            if !matches!(self.ops[index].task, Task::Send { .. }) {
-                match self.start(wires, index) {
-                    Step::Taken => {}
-                    Step::Later if messages != Step::NoRoom => return Step::Later,
-                    _ => return Step::NoRoom,
-                }
-            } else {
+            let mut step = self.pass_fence(wires, id, index);
+            if step == Step::Taken && matches!(self.ops[index].task, Task::Access(_)) {
+                step = self.start(wires, index);
+            } else if step == Step::Taken {
                 if messages == Step::Taken {
                     messages = if self.pay(index) { self.start(wires, index) } else { Step::Later };
                 }
                 if messages != Step::Taken {
                     self.links[id].starved.push_back(index);
                 }
+            }
+            if step != Step::Taken {
+                return if messages == Step::NoRoom { messages } else { step };
             }
             self.links[id].waiting.pop_front();
         }
@@ -190,9 +228,7 @@ impl Protocol {
     fn start(&mut self, wires: &mut Wires, index: u32) -> Step {
         match self.ops[index].task {
             Task::Send { header, .. } => self.start_send(wires, index, header),
-            Task::Access { direction, window, offset } => {
-                self.start_access(wires, index, direction, window, offset)
-            }
+            Task::Access(job) => self.start_access(wires, index, job),
         }
     }
 }

@@ -1,5 +1,5 @@
 //! A half's completion queue. An operation reserves its place when it is accepted, so the queue
-//! cannot overflow.
+//! cannot overflow. Events at a target have holding credit instead.
 
 use std::collections::VecDeque;
 
@@ -83,11 +83,14 @@ impl Queue {
 
     #[inline]
     pub(crate) fn take(&mut self) -> Option<Completion> {
-        self.completions.pop_front().inspect(|_| self.free += 1)
+        self.completions.pop_front().inspect(|done| self.free += usize::from(!done.kind.is_event()))
     }
 
     pub(crate) fn take_request(&mut self, request: Request) -> Option<Completion> {
-        let position = self.completions.iter().position(|done| done.request == request)?;
+        let position = self
+            .completions
+            .iter()
+            .position(|done| done.request == request && !done.kind.is_event())?;
         self.free += 1;
         self.completions.remove(position)
     }

@@ -2,12 +2,13 @@
 
 use weftline_transport::{LinkId, Remote};
 
-use super::wire::Header;
+use super::link::Reply;
+use super::wire::{Frame, Header};
 use super::{Protocol, Violation, credit};
 use crate::wires::Wires;
 use crate::{
-    Buffer, Claim, Completion, EAGER_LIMIT, Envelope, Error, ErrorKind, Filter, Kind, Payload,
-    Peer, Refused, Request, Result,
+    Claim, Completion, EAGER_LIMIT, Envelope, Error, ErrorKind, Filter, Kind, Payload, Peer,
+    Refused, Request, Result,
 };
 
 /// Set in the index of a request that belongs to the rx half.
@@ -47,7 +48,8 @@ pub(super) struct Receive {
 }
 
 enum Body {
-    Whole(Vec<u8>),
+    /// With the name of a send that awaits the match.
+    Whole(Vec<u8>, Option<u64>),
     Announced(Announced),
     /// It was announced, and its link is gone. It keeps its place, so that no message overtakes it.
     Lost(Error),
@@ -68,24 +70,22 @@ impl Protocol {
         &mut self,
         wires: &mut Wires,
         wanted: Wanted,
-        buffer: Buffer,
+        payload: Payload,
         user: u64,
     ) -> Result<Request, Refused> {
         let (filter, held) = match self.rx.check_room().and_then(|()| self.look_for(wanted)) {
             Ok(found) => found,
-            Err(error) => return Err(Refused { error, buffer: Some(buffer) }),
+            Err(error) => return Err(Refused { error, buffer: payload.into_buffer() }),
         };
         self.rx.reserve();
         let serial = self.next_serial();
-        let receive =
-            Receive { serial, user, payload: buffer.into(), stage: Stage::Posted(filter) };
+        let receive = Receive { serial, user, payload, stage: Stage::Posted(filter) };
         let index = self.receives.insert(receive);
         match held {
             None => self.posted.insert(index, filter),
             Some(held) => {
                 if let Some(id) = self.deliver_held(index, held) {
-                    self.take_in(wires, id);
-                    self.answer(wires, id);
+                    self.serve_link(wires, id);
                     self.kick(wires, id, false);
                 }
             }
@@ -165,7 +165,7 @@ impl Protocol {
         &mut self,
         id: LinkId,
         header: Header,
-        ack: bool,
+        receipt: Option<u64>,
         bytes: &[u8],
     ) -> Result<(), Violation> {
         if bytes.len() > EAGER_LIMIT {
@@ -176,16 +176,18 @@ impl Protocol {
         match matched {
             Some(index) => self.fill(index, envelope, bytes),
             None => {
-                let body = Body::Whole(self.store.copy(bytes));
+                let body = Body::Whole(self.store.copy(bytes), receipt);
                 self.hold(id, envelope, body);
             }
         }
         self.charge(id, credit::cost(bytes.len()), matched.is_none());
-        if ack {
-            self.links[id].ack_wanted = true;
-            self.list(id);
+        match receipt.filter(|_| matched.is_some()) {
+            Some(op) => {
+                self.owe(id, Reply::Frame(Frame::Done { op, failed: false }));
+                self.check_owed(id)
+            }
+            None => Ok(()),
         }
-        Ok(())
     }
 
     pub(super) fn on_announce(
@@ -224,9 +226,15 @@ impl Protocol {
         }
         self.discharge(link, credit::cost(envelope.len));
         match body {
-            Body::Whole(bytes) => {
+            Body::Whole(bytes, receipt) => {
                 self.fill(receive, envelope, &bytes);
                 self.store.recycle(bytes);
+                if let Some((id, op)) =
+                    link.zip(receipt).filter(|&(id, _)| !self.links[id].is_ending())
+                {
+                    self.owe(id, Reply::Frame(Frame::Done { op, failed: false }));
+                    return link;
+                }
             }
             Body::Announced(message) => {
                 let id = link.expect("an announcement is marked lost with its link");
@@ -240,16 +248,18 @@ impl Protocol {
 
     #[inline]
     fn fill(&mut self, index: u32, envelope: Envelope, bytes: &[u8]) {
-        let space = self.receives[index].payload.bytes_mut();
-        let len = bytes.len().min(space.len());
-        space[..len].copy_from_slice(&bytes[..len]);
-        self.end_receive(index, envelope);
+        let payload = &mut self.receives[index].payload;
+        let copied = payload.copy_in(0, &bytes[..bytes.len().min(payload.len())]);
+        self.end_receive(index, envelope, copied);
     }
 
-    /// Ends a receive whose buffer has as much of the message as fits.
+    /// Ends a receive whose buffer has as much of the message as fits, unless that copy failed.
     #[inline]
-    pub(super) fn end_receive(&mut self, index: u32, envelope: Envelope) {
-        let (len, room) = (envelope.len, self.receives[index].payload.bytes().len());
+    pub(super) fn end_receive(&mut self, index: u32, envelope: Envelope, copied: Result<()>) {
+        if let Err(error) = copied {
+            return self.fail_receive(index, error, Some(envelope));
+        }
+        let (len, room) = (envelope.len, self.receives[index].payload.len());
         let result = if len <= room {
             Ok(())
         } else {
@@ -320,6 +330,7 @@ impl Protocol {
     pub(super) fn orphan_messages(&mut self, id: LinkId, cause: &Error) {
         let error =
             Error::new(ErrorKind::PeerLost, format!("{cause}; the message never arrived whole"));
+        self.event_links.iter_mut().for_each(|link| _ = link.take_if(|&mut link| link == id));
         for index in self.held.select(|held| held.link == Some(id)) {
             let held = &mut self.held[index];
             held.link = None;

@@ -10,37 +10,26 @@ use super::operation::{Awaits, name};
 use super::outgoing::Step;
 use super::receive::{Announced, Stage};
 use super::wire::{Frame, Header};
-use super::{Protocol, Purpose, Violation, credit};
+use super::{Protocol, Purpose, Violation};
 use crate::wires::Wires;
-use crate::{Envelope, Payload};
+use crate::{Envelope, Error, Payload};
 
 impl Protocol {
-    pub(super) fn announce(&mut self, wires: &mut Wires, index: u32, header: Header) -> Step {
+    pub(super) fn announce(
+        &mut self,
+        wires: &mut Wires,
+        index: u32,
+        header: Header,
+        source: Remote,
+    ) -> Step {
         let op = &mut self.ops[index];
         let link = &mut self.links[op.link];
-        let source = if link.wire.is_native() {
-            wires.expose(&mut op.payload)
-        } else {
-            Ok(Remote::default())
-        };
-        match source {
-            Ok(source) => {
-                let frame = Frame::Announce {
-                    header,
-                    op: name(index, op.serial),
-                    len: op.len as u64,
-                    source,
-                };
-                if link.write(wires, frame, 0, false).is_none() {
-                    return Step::NoRoom;
-                }
-                op.awaits = Awaits::Match;
-            }
-            Err(error) => {
-                link.credit += credit::cost(op.len);
-                self.end(index, Err(error));
-            }
+        let frame =
+            Frame::Announce { header, op: name(index, op.serial), len: op.len as u64, source };
+        if link.write(wires, frame, 0, false).is_none() {
+            return Step::NoRoom;
         }
+        (op.awaits, link.effects.frames) = (Awaits::Match, link.sent);
         Step::Taken
     }
 
@@ -53,11 +42,14 @@ impl Protocol {
         message: Announced,
     ) {
         let receive = &mut self.receives[index];
-        let len = envelope.len.min(receive.payload.bytes().len()) as u64;
+        let len = envelope.len.min(receive.payload.len()) as u64;
         let native = self.links[link].wire.is_native();
         receive.stage = Stage::Fetching { link, envelope, message, asked: !native };
         let pull = Frame::Pull { op: message.op, receive: name(index, receive.serial), len };
-        if len == 0 {
+        // Once the bytes have been asked for, they must be taken.
+        if let Err(error) = if native { Ok(()) } else { receive.payload.stage(false) } {
+            self.refuse_fetch(index, error);
+        } else if len == 0 {
             self.finish_fetch(index);
         } else if native {
             self.expect(link, Intake::Message(index));
@@ -100,24 +92,6 @@ impl Protocol {
         written
     }
 
-    /// Lends an operation's payload, or ends the operation if it cannot be registered.
-    #[inline]
-    pub(super) fn lend_op(
-        &mut self,
-        wires: &mut Wires,
-        index: u32,
-        action: Action,
-        len: usize,
-        next: Awaits,
-    ) {
-        let op = &mut self.ops[index];
-        let link = &mut self.links[op.link];
-        match wires.lend(link.wire, action, &mut op.payload, len, Purpose::Operation(index)) {
-            Ok(()) => (op.awaits, op.lent, link.unsubmitted) = (next, true, true),
-            Err(error) => self.end(index, Err(error)),
-        }
-    }
-
     pub(super) fn on_payload(&mut self, id: LinkId, name: u64) -> Result<(), Violation> {
         let receive =
             self.receives.get_mut(name as u32).filter(|it| it.serial == (name >> 32) as u32);
@@ -138,13 +112,12 @@ impl Protocol {
         let link = &mut self.links[id];
         let action =
             if link.wire.is_native() { Action::Read(message.source) } else { Action::Pull };
-        let len = envelope.len.min(receive.payload.bytes().len());
+        let len = envelope.len.min(receive.payload.len());
         link.unsubmitted = true;
         if let Err(error) =
-            wires.lend(link.wire, action, &mut receive.payload, len, Purpose::Receive(index))
+            wires.transfer(link.wire, action, &mut receive.payload, len, Purpose::Receive(index))
         {
-            self.fail_receive(index, error, Some(envelope));
-            self.owe(id, Reply::Frame(Frame::Done { op: message.op, failed: true }));
+            self.refuse_fetch(index, error);
         }
     }
 
@@ -156,10 +129,19 @@ impl Protocol {
         }
     }
 
-    fn finish_fetch(&mut self, index: u32) {
+    fn refuse_fetch(&mut self, index: u32, error: Error) {
         if let Stage::Fetching { link, envelope, message, .. } = self.receives[index].stage {
+            self.owe(link, Reply::Frame(Frame::Done { op: message.op, failed: true }));
+            self.fail_receive(index, error, Some(envelope));
+        }
+    }
+
+    fn finish_fetch(&mut self, index: u32) {
+        let receive = &self.receives[index];
+        if let Stage::Fetching { link, envelope, message, .. } = receive.stage {
+            let landed = receive.payload.land(envelope.len.min(receive.payload.len()));
             self.owe(link, Reply::Frame(Frame::Done { op: message.op, failed: false }));
-            self.end_receive(index, envelope);
+            self.end_receive(index, envelope, landed);
         }
     }
 }

@@ -1,9 +1,7 @@
-//! Recycled byte vectors for unmatched messages, in sizes that are powers of two.
-
-use crate::EAGER_LIMIT;
+//! Recycled byte vectors for unmatched messages and other copies, in sizes that are powers of two.
 
 const SMALLEST: usize = 64;
-const CLASSES: usize = (EAGER_LIMIT / SMALLEST).ilog2() as usize + 1;
+const CLASSES: usize = usize::BITS as usize;
 
 /// The memory that holding `len` bytes takes.
 #[inline]
@@ -25,14 +23,18 @@ pub(super) struct Store {
 
 impl Store {
     pub(super) fn new(budget: usize) -> Self {
-        Self { spare: Default::default(), allocated: 0, limit: budget.max(1 << 20) }
+        Self { spare: [const { Vec::new() }; CLASSES], allocated: 0, limit: budget.max(1 << 20) }
     }
 
-    /// A copy of at most [`EAGER_LIMIT`] bytes.
+    /// An empty vector with room for `len` bytes.
+    #[inline]
+    pub(super) fn take(&mut self, len: usize) -> Vec<u8> {
+        self.spare[class(len)].pop().unwrap_or_else(|| self.allocate(len))
+    }
+
     #[inline]
     pub(super) fn copy(&mut self, bytes: &[u8]) -> Vec<u8> {
-        let mut copy =
-            self.spare[class(bytes.len())].pop().unwrap_or_else(|| self.allocate(bytes.len()));
+        let mut copy = self.take(bytes.len());
         copy.extend_from_slice(bytes);
         copy
     }
@@ -50,11 +52,14 @@ impl Store {
         Vec::with_capacity(footprint(len))
     }
 
-    /// Takes back what [`copy`](Self::copy) gave.
+    /// Takes back what it gave.
     #[inline]
     pub(super) fn recycle(&mut self, mut bytes: Vec<u8>) {
-        let class = class(bytes.len());
+        if bytes.capacity() > self.limit {
+            self.allocated -= bytes.capacity();
+            return;
+        }
         bytes.clear();
-        self.spare[class].push(bytes);
+        self.spare[class(bytes.capacity())].push(bytes);
     }
 }

@@ -4,10 +4,14 @@ use weftline_transport::Remote;
 
 use crate::Tag;
 use crate::address::take;
+use crate::atomic::Spec;
 
 const TAGGED: u8 = 0x20;
 const IMMEDIATE: u8 = 0x40;
-/// On a message or a write it asks for an acknowledgement. On `Done` it reports a failure.
+/// The same two bits, on an access.
+const NOTED: u8 = 0x20;
+const FETCHES: u8 = 0x40;
+/// It asks for an acknowledgement. On `Done` it reports a failure, and on `Revoke` a close.
 const FLAG: u8 = 0x80;
 const KIND: u8 = 0x1f;
 
@@ -24,6 +28,15 @@ const READ_DATA: u8 = 10;
 const READ_BULK: u8 = 11;
 const REVOKE: u8 = 12;
 const RELEASED: u8 = 13;
+const MESSAGE_WITH_RECEIPT: u8 = 14;
+const PING: u8 = 15;
+const ATOMIC: u8 = 16;
+const NOTIFY: u8 = 17;
+
+/// The first byte of a note has its `Touch` in the low two bits, and then these.
+const HAS_COUNTER: u8 = 4;
+const HAS_EVENT: u8 = 8;
+const HAS_IMMEDIATE: u8 = 16;
 
 /// What a message carries besides its bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -39,13 +52,36 @@ pub(super) struct Place {
     pub(super) offset: u64,
 }
 
-/// `op` and `receive` are the names that their own side gave to an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Touch {
+    Write,
+    Read,
+    Atomic,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Event {
+    pub(super) offset: u64,
+    pub(super) immediate: Option<u64>,
+}
+
+/// Tells a target that a whole access, of `len` bytes, is done.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Note {
+    pub(super) touch: Touch,
+    pub(super) len: u64,
+    pub(super) counter: Option<u32>,
+    pub(super) event: Option<Event>,
+}
+
+/// `op` and `receive` are the names that their own side gave to an operation.
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Frame {
-    /// A whole message, whose bytes follow.
+    /// A whole message, whose bytes follow. With a `receipt`, its match is answered by `Done`.
     Message {
         header: Header,
         ack: bool,
+        receipt: Option<u64>,
     },
     /// The sender has handled the link's first `frames` frames, and gives more holding credit.
     Ack {
@@ -78,12 +114,14 @@ pub(super) enum Frame {
     Write {
         place: Place,
         ack: bool,
+        note: Option<Note>,
     },
     /// A write whose bytes are next in the bulk stream.
     WriteBulk {
         op: u64,
         place: Place,
         len: u64,
+        note: Option<Note>,
     },
     Read {
         op: u64,
@@ -98,13 +136,30 @@ pub(super) enum Frame {
     ReadBulk {
         op: u64,
     },
-    /// The window is closing.
+    /// The window's terms have shrunk, or it is closing.
     Revoke {
         key: u64,
+        closed: bool,
     },
-    /// The origin will not touch it again.
+    /// The origin has no access left under the old terms.
     Released {
         key: u64,
+    },
+    /// Asks for an `Ack` at once.
+    Ping,
+    /// The operands follow. With `op`, it is answered by `ReadData`.
+    Atomic {
+        place: Place,
+        spec: Spec,
+        op: Option<u64>,
+        ack: bool,
+        note: Option<Note>,
+    },
+    /// A note for an access that had no frame to carry it.
+    Notify {
+        key: u64,
+        note: Note,
+        ack: bool,
     },
 }
 
@@ -123,10 +178,55 @@ impl Header {
 
     #[inline]
     fn decode(first: u8, bytes: &mut &[u8]) -> Option<Self> {
-        let tag = if first & TAGGED == 0 { None } else { Some(Tag(word(bytes)?)) };
-        let immediate = if first & IMMEDIATE == 0 { None } else { Some(word(bytes)?) };
-        Some(Self { tag, immediate })
+        Some(Self {
+            tag: optional(first & TAGGED, bytes, word)?.map(Tag),
+            immediate: optional(first & IMMEDIATE, bytes, word)?,
+        })
     }
+}
+
+impl Note {
+    #[inline]
+    fn emit(self, put: &mut impl FnMut(&[u8])) {
+        let immediate = self.event.and_then(|event| event.immediate);
+        let flags = self.counter.map_or(0, |_| HAS_COUNTER)
+            | self.event.map_or(0, |_| HAS_EVENT)
+            | immediate.map_or(0, |_| HAS_IMMEDIATE);
+        put(&[self.touch as u8 | flags]);
+        put(&self.len.to_le_bytes());
+        if let Some(counter) = self.counter {
+            put(&counter.to_le_bytes());
+        }
+        self.event
+            .map(|event| event.offset)
+            .into_iter()
+            .chain(immediate)
+            .for_each(|word| put(&word.to_le_bytes()));
+    }
+
+    #[inline]
+    fn decode(bytes: &mut &[u8]) -> Option<Self> {
+        let [first] = take(bytes).filter(|&[first]| {
+            first < 2 * HAS_IMMEDIATE && first & (HAS_EVENT | HAS_IMMEDIATE) != HAS_IMMEDIATE
+        })?;
+        let touch = *[Touch::Write, Touch::Read, Touch::Atomic].get(usize::from(first & 3))?;
+        let (len, counter) = (word(bytes)?, optional(first & HAS_COUNTER, bytes, half)?);
+        let (offset, immediate) = (
+            optional(first & HAS_EVENT, bytes, word)?,
+            optional(first & HAS_IMMEDIATE, bytes, word)?,
+        );
+        Some(Self { touch, len, counter, event: offset.map(|offset| Event { offset, immediate }) })
+    }
+}
+
+/// A field that is there if `bit` is set.
+#[inline(always)]
+fn optional<T>(
+    bit: u8,
+    bytes: &mut &[u8],
+    read: impl FnOnce(&mut &[u8]) -> Option<T>,
+) -> Option<Option<T>> {
+    if bit == 0 { Some(None) } else { read(bytes).map(Some) }
 }
 
 #[inline]
@@ -150,12 +250,19 @@ impl Frame {
     #[inline(always)]
     fn emit(&self, mut put: impl FnMut(&[u8])) {
         let flag = |set| if set { FLAG } else { 0 };
+        let noted = |note: Option<Note>| note.map_or(0, |_| NOTED);
         let mut words = |first: u8, words: &[u64]| {
             put(&[first]);
             words.iter().for_each(|word| put(&word.to_le_bytes()));
         };
         match *self {
-            Self::Message { header, ack } => header.emit(MESSAGE | flag(ack), &mut put),
+            Self::Message { header, ack, receipt: None } => {
+                header.emit(MESSAGE | flag(ack), &mut put)
+            }
+            Self::Message { header, ack, receipt: Some(op) } => {
+                header.emit(MESSAGE_WITH_RECEIPT | flag(ack), &mut put);
+                put(&op.to_le_bytes());
+            }
             Self::Ack { frames, credit } => {
                 words(ACK, &[u64::from(credit) << 32 | u64::from(frames)])
             }
@@ -167,15 +274,35 @@ impl Frame {
             Self::Pull { op, receive, len } => words(PULL, &[op, receive, len]),
             Self::Payload { receive } => words(PAYLOAD, &[receive]),
             Self::Done { op, failed } => words(DONE | flag(failed), &[op]),
-            Self::Write { place, ack } => words(WRITE | flag(ack), &[place.key, place.offset]),
-            Self::WriteBulk { op, place, len } => {
-                words(WRITE_BULK, &[op, place.key, place.offset, len])
+            Self::Write { place, ack, note } => {
+                words(WRITE | flag(ack) | noted(note), &[place.key, place.offset])
+            }
+            Self::WriteBulk { op, place, len, note } => {
+                words(WRITE_BULK | noted(note), &[op, place.key, place.offset, len])
             }
             Self::Read { op, place, len } => words(READ, &[op, place.key, place.offset, len]),
             Self::ReadData { op } => words(READ_DATA, &[op]),
             Self::ReadBulk { op } => words(READ_BULK, &[op]),
-            Self::Revoke { key } => words(REVOKE, &[key]),
+            Self::Revoke { key, closed } => words(REVOKE | flag(closed), &[key]),
             Self::Released { key } => words(RELEASED, &[key]),
+            Self::Ping => words(PING, &[]),
+            Self::Atomic { place, spec, op, ack, note } => {
+                let (code, compare) = spec.code();
+                words(
+                    ATOMIC | flag(ack) | noted(note) | op.map_or(0, |_| FETCHES),
+                    &[place.key, place.offset, compare],
+                );
+                put(&[code]);
+                op.into_iter().for_each(|op| put(&op.to_le_bytes()));
+            }
+            Self::Notify { key, ack, .. } => words(NOTIFY | flag(ack), &[key]),
+        }
+        if let Self::Write { note: Some(note), .. }
+        | Self::WriteBulk { note: Some(note), .. }
+        | Self::Atomic { note: Some(note), .. }
+        | Self::Notify { note, .. } = *self
+        {
+            note.emit(&mut put);
         }
     }
 
@@ -204,15 +331,14 @@ impl Frame {
         let b = &mut bytes;
         let [first] = take(b)?;
         let flag = first & FLAG != 0;
+        let note = |bytes: &mut &[u8]| optional(first & NOTED, bytes, Note::decode);
         let frame = match first & KIND {
-            MESSAGE => {
-                return Some((
-                    Self::Message { header: Header::decode(first, b)?, ack: flag },
-                    bytes,
-                ));
+            kind @ (MESSAGE | MESSAGE_WITH_RECEIPT) => {
+                let header = Header::decode(first, b)?;
+                Self::Message { header, ack: flag, receipt: optional(kind ^ MESSAGE, b, word)? }
             }
-            WRITE => return Some((Self::Write { place: place(b)?, ack: flag }, bytes)),
-            READ_DATA => return Some((Self::ReadData { op: word(b)? }, bytes)),
+            WRITE => Self::Write { place: place(b)?, ack: flag, note: note(b)? },
+            READ_DATA => Self::ReadData { op: word(b)? },
             ACK => Self::Ack { frames: half(b)?, credit: half(b)? },
             ANNOUNCE => Self::Announce {
                 header: Header::decode(first, b)?,
@@ -223,14 +349,34 @@ impl Frame {
             PULL => Self::Pull { op: word(b)?, receive: word(b)?, len: word(b)? },
             PAYLOAD => Self::Payload { receive: word(b)? },
             DONE => Self::Done { op: word(b)?, failed: flag },
-            WRITE_BULK => Self::WriteBulk { op: word(b)?, place: place(b)?, len: word(b)? },
+            WRITE_BULK => {
+                Self::WriteBulk { op: word(b)?, place: place(b)?, len: word(b)?, note: note(b)? }
+            }
             READ => Self::Read { op: word(b)?, place: place(b)?, len: word(b)? },
             READ_BULK => Self::ReadBulk { op: word(b)? },
-            REVOKE => Self::Revoke { key: word(b)? },
+            REVOKE => Self::Revoke { key: word(b)?, closed: flag },
+            PING => Self::Ping,
+            ATOMIC => {
+                let (place, compare, [code]) = (place(b)?, word(b)?, take(b)?);
+                let spec =
+                    Spec::from_code(code, compare).filter(|spec| spec.code().1 == compare)?;
+                Self::Atomic {
+                    place,
+                    spec,
+                    op: optional(first & FETCHES, b, word)?,
+                    ack: flag,
+                    note: note(b)?,
+                }
+            }
+            NOTIFY => Self::Notify { key: word(b)?, note: Note::decode(b)?, ack: flag },
             RELEASED => Self::Released { key: word(b)? },
             _ => return None,
         };
-        bytes.is_empty().then_some((frame, bytes))
+        let carries = matches!(
+            frame,
+            Self::Message { .. } | Self::Write { .. } | Self::ReadData { .. } | Self::Atomic { .. }
+        );
+        (carries || bytes.is_empty()).then_some((frame, bytes))
     }
 }
 
@@ -251,7 +397,7 @@ mod tests {
     fn a_tagged_message_and_an_ack_keep_their_layout() {
         let header = Header { tag: Some(Tag(7)), immediate: None };
         assert_eq!(
-            encoded(Frame::Message { header, ack: true }, b"hi"),
+            encoded(Frame::Message { header, ack: true, receipt: None }, b"hi"),
             b"\xa1\x07\0\0\0\0\0\0\0hi"
         );
         assert_eq!(encoded(Frame::Ack { frames: 1, credit: 2 }, b""), b"\x02\x01\0\0\0\x02\0\0\0");
@@ -261,7 +407,7 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 20_000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn any_bytes_are_refused_or_survive_a_round_trip(bytes in prop::collection::vec(any::<u8>(), 0..48)) {
+        fn any_bytes_are_refused_or_survive_a_round_trip(bytes in prop::collection::vec(any::<u8>(), 0..64)) {
             if let Some((frame, payload)) = Frame::decode(&bytes) {
                 let again = encoded(frame, payload);
                 prop_assert_eq!(&again[1..], &bytes[1..]);

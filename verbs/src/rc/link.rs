@@ -10,9 +10,10 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use weftline_transport::frame::{self, PREFIX_LEN};
-use weftline_transport::{Action, LinkId, Outcome, Remote, Segment, Sink, Work};
+use weftline_transport::{Action, LinkId, Outcome, Sink, Work};
 
-use super::slots::{SLOT_LEN, Slot, Slots};
+use super::request::{Kind, Request};
+use super::slots::{SLOT_LEN, Slots};
 use crate::error::status;
 use crate::{QueuePair, sys};
 
@@ -34,49 +35,6 @@ pub(super) struct Supplies {
     pub(super) max_message_len: usize,
 }
 
-#[derive(Clone, Copy)]
-enum Kind {
-    /// Frames, up to the link's `frames`-th. With none it only returns credit.
-    Packet {
-        frames: u32,
-        awaited: bool,
-    },
-    Read(Remote),
-    Write(Remote),
-    /// An empty write, whose completion shows that all before it have completed or been flushed.
-    Marker,
-}
-
-#[derive(Clone, Copy)]
-struct Request {
-    kind: Kind,
-    start: *mut u8,
-    len: usize,
-    key: u32,
-    slot: Option<Slot>,
-    /// Where a read that lands in a slot belongs.
-    copy_to: *mut u8,
-    token: Option<u32>,
-}
-
-impl Request {
-    fn empty(kind: Kind) -> Self {
-        Self {
-            kind,
-            start: null_mut(),
-            len: 0,
-            key: 0,
-            slot: None,
-            copy_to: null_mut(),
-            token: None,
-        }
-    }
-
-    fn is_awaited(&self) -> bool {
-        self.slot.is_some() || !matches!(self.kind, Kind::Packet { awaited: false, .. })
-    }
-}
-
 pub(super) struct Link {
     id: LinkId,
     pub(super) pair: QueuePair,
@@ -85,6 +43,7 @@ pub(super) struct Link {
     /// The number of the queue's first request.
     retired: u32,
     unsignalled: usize,
+    unfenced_atomic: bool,
     /// The send buffers that its requests hold.
     slots: usize,
     frames: u32,
@@ -106,6 +65,7 @@ impl Link {
             posted: 0,
             retired: 0,
             unsignalled: 0,
+            unfenced_atomic: false,
             slots: 0,
             frames: 0,
             credit: FIRST_CREDIT,
@@ -188,33 +148,17 @@ impl Link {
     /// As for `Transport::post`.
     #[inline]
     pub(super) unsafe fn push(&mut self, work: Work, slots: &mut Slots) {
-        let Segment { start, len, key } = work.segment;
-        let kind = match work.action {
-            Action::Read(remote) => Kind::Read(remote),
-            Action::Write(remote) => Kind::Write(remote),
-            Action::Push | Action::Pull => unreachable!("RC has no bulk stream"),
-        };
-        let token = Some(work.token);
-        let mut request =
-            Request { start, len, key: key.unwrap_or(0), token, ..Request::empty(kind) };
-        if key.is_none() && !self.is_inline(&request) {
-            assert!(len <= SLOT_LEN, "a long segment must be registered");
-            let slot = slots.free.pop().expect("the link can post");
-            (request.start, request.key, request.slot) = (slots.start(slot), slots.key, Some(slot));
-            match kind {
-                // SAFETY: the caller lends the segment, and it fits in the slot that we own.
-                Kind::Write(_) => unsafe { request.start.copy_from_nonoverlapping(start, len) },
-                _ => request.copy_to = start,
-            }
+        let mut request = Request::for_work(work);
+        if let Action::WriteNotify(..) = work.action {
+            self.credit = self.credit.checked_sub(1).expect("the link has room to notify");
+            self.frames = self.frames.wrapping_add(1);
+        }
+        if work.segment.key.is_none() && request.len > 0 && !request.is_inline(&self.pair) {
+            // SAFETY: the caller lends the segment.
+            unsafe { request.bounce(slots) };
         }
         self.slots += usize::from(request.slot.is_some());
         self.queue.push_back(request);
-    }
-
-    #[inline]
-    fn is_inline(&self, request: &Request) -> bool {
-        let sends = matches!(request.kind, Kind::Packet { .. } | Kind::Write(_));
-        sends && request.len > 0 && request.len <= self.pair.inline_len
     }
 
     /// Posts as many waiting requests as there is room for. Returns whether none is left.
@@ -251,8 +195,7 @@ impl Link {
             || supplies.completions < supplies.completions_low + count;
         for step in 0..count {
             let index = self.posted + step;
-            self.split(index, supplies.max_message_len);
-            let (piece, mut wr) = self.describe(index, &mut supplies.slots);
+            let (piece, mut wr) = self.describe(index, supplies);
             signal |= self.queue[index].is_awaited();
             wr.sg_list = pieces.wrapping_add(step);
             if step + 1 < count {
@@ -278,48 +221,31 @@ impl Link {
         result
     }
 
-    /// Cuts the front off a transfer that is longer than the port allows.
     #[inline]
-    fn split(&mut self, index: usize, max_len: usize) {
-        let whole = self.queue[index];
-        let rest = &mut self.queue[index];
-        if whole.len > max_len
-            && let Kind::Read(remote) | Kind::Write(remote) = &mut rest.kind
-        {
-            *remote = remote.offset(max_len as u64);
-            rest.start = rest.start.wrapping_add(max_len);
-            rest.len -= max_len;
-            self.queue.insert(index, Request { len: max_len, token: None, ..whole });
+    fn describe(&mut self, index: usize, supplies: &mut Supplies) -> (sys::Sge, sys::SendWr) {
+        if let Some(front) = self.queue[index].split(supplies.max_message_len) {
+            self.queue.insert(index, front);
         }
-    }
-
-    #[inline]
-    fn describe(&mut self, index: usize, slots: &mut Slots) -> (sys::Sge, sys::SendWr) {
-        let request = self.queue[index];
-        let mut wr = sys::SendWr {
-            wr_id: u64::from(self.id) << 32 | u64::from(self.retired.wrapping_add(index as u32)),
-            num_sge: (request.len > 0).into(),
-            ..Default::default()
-        };
-        let mut aim = |opcode, remote: Remote| {
-            (wr.opcode, wr.wr.remote_addr, wr.wr.rkey) = (opcode, remote.address, remote.key);
-        };
+        let request = &mut self.queue[index];
+        let (piece, mut wr) = request.describe(&self.pair);
+        wr.wr_id = u64::from(self.id) << 32 | u64::from(self.retired.wrapping_add(index as u32));
         match request.kind {
-            Kind::Read(remote) => aim(sys::WR_RDMA_READ, remote),
-            Kind::Write(remote) => aim(sys::WR_RDMA_WRITE, remote),
-            Kind::Marker => aim(sys::WR_RDMA_WRITE, Remote::default()),
-            Kind::Packet { .. } => {
-                wr.opcode = sys::WR_SEND_WITH_IMM;
-                wr.imm_data = std::mem::take(&mut self.owed).to_be();
+            Kind::Packet { .. } => wr.imm_data = std::mem::take(&mut self.owed).to_be(),
+            Kind::Work(Action::FetchAdd(..) | Action::CompareSwap(..)) => {
+                self.unfenced_atomic = true
             }
+            // A read may overtake an earlier atomic.
+            Kind::Work(Action::Flush(_)) if std::mem::take(&mut self.unfenced_atomic) => {
+                wr.send_flags |= sys::SEND_FENCE
+            }
+            _ => {}
         }
-        if self.is_inline(&request) {
-            wr.send_flags = sys::SEND_INLINE;
+        if wr.send_flags & sys::SEND_INLINE != 0 {
             // Posting copies the bytes, and nothing takes a slot before then.
             self.slots -= usize::from(request.slot.is_some());
-            slots.free.extend(self.queue[index].slot.take());
+            supplies.slots.free.extend(request.slot.take());
         }
-        (sys::Sge { addr: request.start as u64, length: request.len as u32, lkey: request.key }, wr)
+        (piece, wr)
     }
 
     /// Retires the request `number` and all before it.
@@ -343,9 +269,9 @@ impl Link {
             if outcome == Outcome::Done {
                 if let Kind::Packet { frames, .. } = request.kind {
                     arrived = Some(frames);
-                } else if !request.copy_to.is_null() {
-                    // SAFETY: the read has filled the slot, and the segment is still lent.
-                    unsafe { request.copy_to.copy_from_nonoverlapping(request.start, request.len) };
+                } else {
+                    // SAFETY: the request has completed, and its segment is still lent.
+                    unsafe { request.deliver(&self.pair) };
                 }
             }
             self.slots -= usize::from(request.slot.is_some());

@@ -1,10 +1,12 @@
 //! A context's RC links, behind the transport trait.
 //!
 //! Frames travel in packets, each one SEND into the peer's shared receive queue. A packet costs one
-//! wire credit, and its immediate data returns the credit that this side owes. Credit is given only
-//! for buffers that are in the receive queue, so "receiver not ready" is only a backstop.
+//! wire credit, as does a write with immediate data, and a packet's own immediate data returns the
+//! credit that this side owes. Credit is given only for buffers that are in the receive queue, so
+//! "receiver not ready" is only a backstop.
 
 mod link;
+mod request;
 mod slots;
 
 use std::sync::Arc;
@@ -173,24 +175,29 @@ impl Rc {
         if completion.status != sys::WC_SUCCESS {
             return self.end(id, self.queues.device.library().describe(completion));
         }
-        if completion.opcode != sys::WC_RECV || completion.wc_flags & sys::WC_WITH_IMM == 0 {
+        let notifies = completion.opcode == sys::WC_RECV_RDMA_WITH_IMM;
+        if !(notifies || completion.opcode == sys::WC_RECV)
+            || completion.wc_flags & sys::WC_WITH_IMM == 0
+        {
             return self.end(id, "it sent a packet that is not Weftline's");
         }
-        link.credit = link.credit.saturating_add(u32::from_be(completion.imm_data));
-        let len = (completion.byte_len as usize).min(SLOT_LEN);
-        if len == 0 {
-            return;
+        let (word, len) = (u32::from_be(completion.imm_data), completion.byte_len as usize);
+        if notifies || len > 0 {
+            if link.allowed > 0 {
+                link.allowed -= 1;
+                self.promised -= 1;
+            }
+            if self.heard.last() != Some(&id) {
+                self.heard.push(id);
+            }
         }
-        if link.allowed > 0 {
-            link.allowed -= 1;
-            self.promised -= 1;
+        if notifies {
+            return sink.notified(id, word, len);
         }
-        if self.heard.last() != Some(&id) {
-            self.heard.push(id);
-        }
+        link.credit = link.credit.saturating_add(word);
         let start = self.supplies.slots.start(completion.wr_id as Slot);
         // SAFETY: the NIC has filled this much of the slot, and gets it back only at a refill.
-        let packet = unsafe { std::slice::from_raw_parts(start, len) };
+        let packet = unsafe { std::slice::from_raw_parts(start, len.min(SLOT_LEN)) };
         match frame::split(packet, |frame| sink.frame(id, frame)) {
             Ok([]) => {}
             Ok(_) => self.end(id, "it sent a packet that ends inside a frame"),
@@ -282,6 +289,13 @@ impl Transport for Rc {
     #[inline]
     fn can_post(&self, link: LinkId) -> bool {
         matches!(self.links.get(link as usize), Some(Some(link)) if link.can_take_slot(&self.supplies.slots))
+    }
+
+    #[inline]
+    fn notify_room(&self, link: LinkId) -> usize {
+        let has_credit =
+            matches!(self.links.get(link as usize), Some(Some(link)) if link.credit > 0);
+        if has_credit { self.supplies.max_message_len } else { 0 }
     }
 
     #[inline]

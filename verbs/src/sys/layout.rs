@@ -54,7 +54,9 @@ check! {
         port_num, timeout, retry_cnt, rnr_retry, alt_port_num, alt_timeout, rate_limit
     }
     Sge == ibv_sge { addr, length, lkey }
-    RdmaWr >= ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr, rkey }
+    RdmaWr == ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr, rkey }
+    AtomicWr == ibv_send_wr__bindgen_ty_2__bindgen_ty_2 { remote_addr, compare_add, swap, rkey }
+    Wr == ibv_send_wr__bindgen_ty_2 { rdma, atomic }
     SendWr == ibv_send_wr {
         wr_id, next, sg_list, num_sge, opcode, send_flags, imm_data as __bindgen_anon_1, wr
     }
@@ -82,6 +84,8 @@ same! {
     ACCESS_LOCAL_WRITE = access::IBV_ACCESS_LOCAL_WRITE.0,
     ACCESS_REMOTE_WRITE = access::IBV_ACCESS_REMOTE_WRITE.0,
     ACCESS_REMOTE_READ = access::IBV_ACCESS_REMOTE_READ.0,
+    ACCESS_REMOTE_ATOMIC = access::IBV_ACCESS_REMOTE_ATOMIC.0,
+    ATOMIC_NONE = c::IBV_ATOMIC_NONE,
     QPT_RC = c::ibv_qp_type::IBV_QPT_RC,
     QPS_INIT = state::IBV_QPS_INIT,
     QPS_RTR = state::IBV_QPS_RTR,
@@ -106,12 +110,17 @@ same! {
     WR_SEND = opcode::IBV_WR_SEND,
     WR_SEND_WITH_IMM = opcode::IBV_WR_SEND_WITH_IMM,
     WR_RDMA_READ = opcode::IBV_WR_RDMA_READ,
+    WR_RDMA_WRITE_WITH_IMM = opcode::IBV_WR_RDMA_WRITE_WITH_IMM,
+    WR_ATOMIC_CMP_AND_SWP = opcode::IBV_WR_ATOMIC_CMP_AND_SWP,
+    WR_ATOMIC_FETCH_AND_ADD = opcode::IBV_WR_ATOMIC_FETCH_AND_ADD,
+    SEND_FENCE = c::ibv_send_flags::IBV_SEND_FENCE.0,
     SEND_SIGNALED = c::ibv_send_flags::IBV_SEND_SIGNALED.0,
     SEND_INLINE = c::ibv_send_flags::IBV_SEND_INLINE.0,
     WC_SUCCESS = status::IBV_WC_SUCCESS,
     WC_WR_FLUSH_ERR = status::IBV_WC_WR_FLUSH_ERR,
     WC_RETRY_EXC_ERR = status::IBV_WC_RETRY_EXC_ERR,
     WC_RECV = c::ibv_wc_opcode::IBV_WC_RECV,
+    WC_RECV_RDMA_WITH_IMM = c::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM,
     WC_WITH_IMM = c::ibv_wc_flags::IBV_WC_WITH_IMM.0,
     EVENT_CQ_ERR = c::IBV_EVENT_CQ_ERR,
     EVENT_QP_FATAL = c::IBV_EVENT_QP_FATAL,

@@ -75,6 +75,7 @@ table! {
     newer {
         _ibv_query_gid_ex: fn(*mut Context, u32, u32, *mut GidEntry, u32, usize) -> c_int;
         ibv_is_fork_initialized: fn() -> c_int;
+        ibv_reg_dmabuf_mr: fn(*mut Pd, u64, usize, u64, c_int, c_int) -> *mut Mr;
     }
 }
 

@@ -14,6 +14,8 @@ pub const FORK_UNNEEDED: c_int = 2;
 pub const ACCESS_LOCAL_WRITE: u32 = 1;
 pub const ACCESS_REMOTE_WRITE: u32 = 2;
 pub const ACCESS_REMOTE_READ: u32 = 4;
+pub const ACCESS_REMOTE_ATOMIC: u32 = 8;
+pub const ATOMIC_NONE: u32 = 0;
 
 pub const QPT_RC: u32 = 2;
 pub const QPS_INIT: u32 = 1;
@@ -38,9 +40,13 @@ pub const QP_MAX_DEST_RD_ATOMIC: u32 = 1 << 17;
 pub const QP_DEST_QPN: u32 = 1 << 20;
 
 pub const WR_RDMA_WRITE: u32 = 0;
+pub const WR_RDMA_WRITE_WITH_IMM: u32 = 1;
 pub const WR_SEND: u32 = 2;
 pub const WR_SEND_WITH_IMM: u32 = 3;
 pub const WR_RDMA_READ: u32 = 4;
+pub const WR_ATOMIC_CMP_AND_SWP: u32 = 5;
+pub const WR_ATOMIC_FETCH_AND_ADD: u32 = 6;
+pub const SEND_FENCE: u32 = 1;
 pub const SEND_SIGNALED: u32 = 2;
 pub const SEND_INLINE: u32 = 8;
 
@@ -48,6 +54,7 @@ pub const WC_SUCCESS: u32 = 0;
 pub const WC_WR_FLUSH_ERR: u32 = 5;
 pub const WC_RETRY_EXC_ERR: u32 = 12;
 pub const WC_RECV: u32 = 128;
+pub const WC_RECV_RDMA_WITH_IMM: u32 = 129;
 pub const WC_WITH_IMM: u32 = 2;
 
 pub const EVENT_CQ_ERR: u32 = 0;
@@ -77,6 +84,13 @@ macro_rules! plain {
             }
         }
     )*};
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub union Wr {
+    pub rdma: RdmaWr,
+    pub atomic: AtomicWr,
 }
 
 pub type PollCq = unsafe extern "C" fn(*mut Cq, c_int, *mut Wc) -> c_int;
@@ -244,8 +258,8 @@ plain! {
         rate_limit: u32,
     }
     Sge { addr: u64, length: u32, lkey: u32 }
-    /// The union `wr` of `ibv_send_wr`, in its `rdma` form.
-    RdmaWr { remote_addr: u64, rkey: u32, _rest: [u32; 5] }
+    RdmaWr { remote_addr: u64, rkey: u32 }
+    AtomicWr { remote_addr: u64, compare_add: u64, swap: u64, rkey: u32 }
     SendWr {
         wr_id: u64,
         next: *mut SendWr,
@@ -254,7 +268,7 @@ plain! {
         opcode: u32,
         send_flags: u32,
         imm_data: u32,
-        wr: RdmaWr,
+        wr: Wr,
         _other_kinds: [u64; 7],
     }
     RecvWr { wr_id: u64, next: *mut RecvWr, sg_list: *mut Sge, num_sge: c_int }

@@ -1,0 +1,281 @@
+//! Memory that peers and other threads may change at any time.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
+use std::sync::{Arc, OnceLock};
+
+use weftline_transport::racy_copy;
+use weftline_verbs::{Access, Device, Region};
+
+use super::{Buffer, DeviceMemory};
+use crate::atomic::Spec;
+use crate::{AtomicOp, Error, ErrorKind, Number, Result};
+
+enum Store {
+    /// Never borrowed as a slice while it is here.
+    Host(Buffer),
+    Device(Box<dyn DeviceMemory>),
+}
+
+struct Whole {
+    /// For the local side of reads and writes, made at the first. It is ahead of `store`, so that
+    /// it ends first.
+    local: OnceLock<Option<Region>>,
+    store: Store,
+    len: usize,
+    /// The device whose atomics it takes, or `None` for the CPU's. The first use decides.
+    domain: OnceLock<Option<String>>,
+}
+
+/// Memory for windows, on the host or in a device. It can be the local side of any operation too.
+///
+/// Peers and other threads may change it at any time, so it is copied in and out. A copy that
+/// overlaps a write may see any mix of old and new bytes. Clones and slices share the memory, which
+/// lasts until the last of them and of its windows.
+#[derive(Clone)]
+pub struct Memory {
+    whole: Arc<Whole>,
+    offset: usize,
+    len: usize,
+}
+
+/// Returns the old bits. Like `racy_copy` it is called so that the compiler cannot see into it,
+/// since a peer can race it with a copy or with an atomic of another size.
+///
+/// # Safety
+///
+/// `number` must be valid, and aligned for the size in `spec`.
+unsafe fn apply(number: *mut u8, spec: Spec, operand: u64) -> u64 {
+    let (set, get) = (Ordering::AcqRel, Ordering::Acquire);
+    if spec.size() == 4 {
+        // SAFETY: the caller vouches for it.
+        let number = unsafe { AtomicU32::from_ptr(number.cast()) };
+        let update = |old: u32| Some(spec.combine(old.into(), operand) as u32);
+        return number.fetch_update(set, get, update).unwrap_or_else(|old| old).into();
+    }
+    // SAFETY: as above.
+    let number = unsafe { AtomicU64::from_ptr(number.cast()) };
+    number.fetch_update(set, get, |old| Some(spec.combine(old, operand))).unwrap_or_else(|old| old)
+}
+
+impl Memory {
+    /// Takes over a buffer or a `Vec`.
+    pub fn new(buffer: impl Into<Buffer>) -> Self {
+        let buffer = buffer.into();
+        Self::over(buffer.len, Store::Host(buffer))
+    }
+
+    /// Takes over memory that the CPU cannot touch. It takes no atomics.
+    pub fn on_device(memory: impl DeviceMemory) -> Self {
+        Self::over(memory.size(), Store::Device(Box::new(memory)))
+    }
+
+    fn over(len: usize, store: Store) -> Self {
+        let whole = Whole { local: OnceLock::new(), store, len, domain: OnceLock::new() };
+        Self { whole: Arc::new(whole), offset: 0, len }
+    }
+
+    /// Its length in bytes.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether it has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Whether it is in a device.
+    #[inline]
+    pub fn is_on_device(&self) -> bool {
+        matches!(self.whole.store, Store::Device(_))
+    }
+
+    /// Its first byte, or null in a device. Making a slice from it is sound only while nothing else
+    /// uses those bytes.
+    #[inline]
+    pub fn as_ptr(&self) -> *mut u8 {
+        match &self.whole.store {
+            Store::Host(buffer) => buffer.start.as_ptr().wrapping_add(self.offset),
+            Store::Device(_) => std::ptr::null_mut(),
+        }
+    }
+
+    /// A part of the same memory.
+    #[inline]
+    pub fn slice(&self, range: Range<usize>) -> Result<Self> {
+        let len = range.end.checked_sub(range.start).unwrap_or(usize::MAX);
+        Ok(Self { offset: self.locate(range.start, len)?, whole: Arc::clone(&self.whole), len })
+    }
+
+    /// Copies the bytes at `offset` into `out`.
+    #[inline]
+    pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
+        let at = self.locate(offset, out.len())?;
+        match &self.whole.store {
+            // SAFETY: the range is inside the memory, of which no slice exists to overlap it.
+            Store::Host(buffer) => unsafe {
+                racy_copy(out.as_mut_ptr(), buffer.start.as_ptr().add(at), out.len())
+            },
+            Store::Device(_) if out.is_empty() => {}
+            Store::Device(device) => {
+                device.copy_out(at, out).map_err(|error| copy_failed("from", &error))?
+            }
+        }
+        fence(Ordering::Acquire);
+        Ok(())
+    }
+
+    /// Copies `bytes` to `offset`.
+    #[inline]
+    pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let at = self.locate(offset, bytes.len())?;
+        fence(Ordering::Release);
+        match &self.whole.store {
+            // SAFETY: as above.
+            Store::Host(buffer) => unsafe {
+                racy_copy(buffer.start.as_ptr().add(at), bytes.as_ptr(), bytes.len())
+            },
+            Store::Device(_) if bytes.is_empty() => {}
+            Store::Device(device) => {
+                device.copy_in(at, bytes).map_err(|error| copy_failed("to", &error))?
+            }
+        }
+        Ok(())
+    }
+
+    /// Does an atomic here, on the aligned number at `offset`, and returns its old value. It is
+    /// atomic with those of peers, and puts the memory in the [`Cpu`](crate::AtomicDomain::Cpu)
+    /// domain.
+    pub fn fetch_atomic<T: Number>(&self, offset: usize, op: AtomicOp<T>, operand: T) -> Result<T> {
+        let spec = Spec::new(op)?;
+        self.join_domain(None)?;
+        self.apply(offset, spec, operand.bits()).map(T::with_bits)
+    }
+
+    #[inline]
+    pub(crate) fn apply(&self, offset: usize, spec: Spec, operand: u64) -> Result<u64> {
+        static APPLY: unsafe fn(*mut u8, Spec, u64) -> u64 = apply;
+        self.locate(offset, spec.size())?;
+        let number = self.as_ptr().wrapping_add(offset);
+        if self.is_on_device() || !number.addr().is_multiple_of(spec.size()) {
+            return Err(Error::invalid(format_args!(
+                "offset {offset} is not aligned for a number of {} bytes",
+                spec.size()
+            )));
+        }
+        // SAFETY: the number is inside host memory and aligned, and the static is initialised.
+        Ok(unsafe { std::ptr::read_volatile(&raw const APPLY)(number, spec, operand) })
+    }
+
+    /// Settles whose atomics the memory takes: a device's, or with `None` the CPU's.
+    pub(super) fn join_domain(&self, device: Option<&str>) -> Result<()> {
+        let refuse = |text: String| Err(Error::new(ErrorKind::Unsupported, text));
+        if self.is_on_device() {
+            return refuse(
+                "memory in a device takes no atomics; keep such numbers on the host".to_owned(),
+            );
+        }
+        match self.whole.domain.get_or_init(|| device.map(str::to_owned)).as_deref() {
+            domain if domain == device => Ok(()),
+            domain => refuse(format!(
+                "the memory takes the atomics of {}, and those of {} are not atomic with them; use one domain",
+                domain.unwrap_or("the CPU"),
+                device.unwrap_or("the CPU"),
+            )),
+        }
+    }
+
+    /// The whole buffer that it was made from, once no clone, slice, window or operation shares it.
+    pub fn into_buffer(self) -> Result<Buffer, Self> {
+        if self.is_on_device() {
+            return Err(self);
+        }
+        let Whole { local, store, .. } =
+            Arc::try_unwrap(self.whole).map_err(|whole| Self { whole, ..self })?;
+        drop(local);
+        let Store::Host(buffer) = store else { unreachable!("it is not on a device") };
+        Ok(buffer)
+    }
+
+    /// The address by which a NIC knows its first byte.
+    #[inline]
+    pub(super) fn nic_address(&self) -> *mut u8 {
+        match &self.whole.store {
+            Store::Host(_) => self.as_ptr(),
+            Store::Device(device) => {
+                let start = device.dma_buf().map_or(0, |(_, offset)| offset as usize);
+                std::ptr::without_provenance_mut(start.wrapping_add(self.offset))
+            }
+        }
+    }
+
+    /// `None` means that it is in a device that the NIC cannot reach.
+    ///
+    /// # Safety
+    ///
+    /// If `access` lets peers change it, the memory must be kept until the region is released.
+    pub(super) unsafe fn register(
+        &self,
+        device: &Arc<Device>,
+        access: Access,
+    ) -> Result<Option<Region>> {
+        let Store::Device(store) = &self.whole.store else {
+            // SAFETY: this type tolerates writes, and the caller keeps it.
+            let region = unsafe { Region::new(device, self.as_ptr(), self.len, access) };
+            return region.map(Some).map_err(Error::resources);
+        };
+        Ok(store.dma_buf().and_then(|(descriptor, _)| {
+            let region = Region::dma_buf(
+                device,
+                descriptor,
+                self.nic_address().addr() as u64,
+                self.len,
+                access,
+            );
+            region
+                .inspect_err(|error| {
+                    tracing::info!("device memory is staged through the host: {error}")
+                })
+                .ok()
+        }))
+    }
+
+    /// The registration for local work, made if `make` is set and it has not been tried.
+    #[inline]
+    pub(super) fn local_region(&self, device: &Arc<Device>, make: bool) -> Option<&Region> {
+        let register = || {
+            let all = Self { whole: Arc::clone(&self.whole), offset: 0, len: self.whole.len };
+            // SAFETY: peers are given no access.
+            unsafe { all.register(device, Access { local_write: true, ..Access::default() }) }
+                .ok()
+                .flatten()
+        };
+        let local = &self.whole.local;
+        (if make { Some(local.get_or_init(register)) } else { local.get() })?.as_ref()
+    }
+
+    /// The offset of a range in the whole memory.
+    #[inline]
+    fn locate(&self, offset: usize, len: usize) -> Result<usize> {
+        if offset.checked_add(len).is_some_and(|end| end <= self.len) {
+            return Ok(self.offset + offset);
+        }
+        let size = self.len;
+        Err(Error::invalid(format_args!(
+            "{len} bytes at offset {offset} do not fit in memory of {size}"
+        )))
+    }
+}
+
+fn copy_failed(direction: &str, error: &std::io::Error) -> Error {
+    Error::new(ErrorKind::Failed, format!("cannot copy {direction} the device's memory: {error}"))
+}
+
+impl fmt::Debug for Memory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Memory").field("len", &self.len).finish_non_exhaustive()
+    }
+}
