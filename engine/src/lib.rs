@@ -58,6 +58,8 @@ pub use context::{Claim, Context, Envelope, RecvOp, RmaOp, SendOp};
 pub use counter::Counter;
 pub use endpoint::{Endpoint, Token};
 pub use error::{Error, ErrorKind, Refused, Result};
+#[cfg(feature = "cuda")]
+pub use memory::CudaMemory;
 pub use memory::{Buffer, Destination, DeviceMemory, Memory, Payload, Pool, SharedBuffer};
 pub use peer::{LinkInfo, Peer, Target, Transport};
 pub use ranges::Ranges;

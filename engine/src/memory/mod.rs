@@ -5,6 +5,8 @@
 //! and whatever keeps them valid, and that address stays put when the value moves.
 
 mod buffer;
+#[cfg(feature = "cuda")]
+mod cuda;
 mod device;
 mod exposed;
 mod payload;
@@ -12,6 +14,8 @@ mod pool;
 mod shared;
 
 pub use buffer::{Buffer, SharedBuffer};
+#[cfg(feature = "cuda")]
+pub use cuda::CudaMemory;
 pub use device::DeviceMemory;
 pub(crate) use exposed::{Exposed, ExposedCounters};
 pub use payload::{Destination, Payload};
