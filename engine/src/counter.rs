@@ -94,8 +94,8 @@ impl Counter {
         self.cell().errors.load(Acquire)
     }
 
-    /// Returns the count, and zeroes it and the errors. What is added meanwhile is either in the
-    /// result or stays in the counter.
+    /// Returns the count, and zeroes it. What is added meanwhile is either in the result or stays in
+    /// the counter. The errors are zeroed too, so reset only when you have dealt with them.
     pub fn reset(&self) -> u64 {
         self.cell().errors.store(0, Release);
         self.cell().reset()
@@ -127,11 +127,15 @@ pub(crate) fn wait_for(
     let mut patience = Patience::new(timeout);
     loop {
         for (position, &(counter, threshold)) in counters.iter().enumerate() {
-            let (errors, count) = (counter.errors(), counter.get());
+            let count = counter.get();
             if count >= threshold {
                 return Ok((position, count));
             }
-            if errors > 0 && count.saturating_add(errors) >= threshold {
+        }
+        for &(counter, threshold) in counters {
+            let errors = counter.errors();
+            if errors > 0 && (threshold.saturating_sub(errors)..threshold).contains(&counter.get())
+            {
                 let text = format!(
                     "{errors} of the {threshold} counted operations failed; their completions say why"
                 );

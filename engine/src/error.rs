@@ -34,7 +34,8 @@ pub enum ErrorKind {
     Resources,
     /// A wait ran out of time. What it waited for goes on.
     TimedOut,
-    /// A device could not copy its memory, or operations that a counter was counting have failed.
+    /// A device could not copy its memory, the receiver could not put a message in its buffer, or
+    /// operations that a counter was counting have failed.
     Failed,
     /// A spawned thread panicked.
     Panicked,

@@ -1,7 +1,7 @@
 //! The device and port that an endpoint uses, and how they are chosen.
 
 use std::net::IpAddr;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, OnceLock};
 
 use crate::error::{created, status};
@@ -83,8 +83,7 @@ pub struct Device {
     pub(crate) alarms: AtomicU32,
     /// Why nothing on the device works any more.
     pub(crate) broken: OnceLock<&'static str>,
-    /// Whether the results of its atomics arrive with their bytes reversed. A probe finds out.
-    pub(crate) reverses_atomics: AtomicBool,
+
     pub(crate) handle: Handle,
 }
 
@@ -114,16 +113,8 @@ impl Device {
         // SAFETY: the context is open.
         let pd = created(unsafe { (library.ibv_alloc_pd)(handle.context) })
             .map_err(handle.failed("make a protection domain"))?;
-        let (alarms, broken, reverses_atomics) = Default::default();
-        Ok(Arc::new(Self {
-            pd,
-            port,
-            gid_index: choice.gid_index,
-            alarms,
-            broken,
-            reverses_atomics,
-            handle,
-        }))
+        let (alarms, broken) = Default::default();
+        Ok(Arc::new(Self { pd, port, gid_index: choice.gid_index, alarms, broken, handle }))
     }
 
     /// The port, as it was when opened.

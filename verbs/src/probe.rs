@@ -4,7 +4,6 @@
 
 use std::ptr::null_mut;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 
 use crate::beacon::SIGN;
 use crate::error::status;
@@ -30,6 +29,11 @@ impl Probe {
     /// What to tell the other end.
     pub fn offer(&self) -> Offer {
         self.0.offer()
+    }
+
+    /// The route, with what the probe has learned of it.
+    pub fn route(&self) -> Route {
+        self.0.route
     }
 
     /// Connects to the other end.
@@ -73,9 +77,7 @@ impl Probe {
                 return Err(Error::NoPath(queues.device.library().describe(&completion)));
             }
             if completion.wr_id == SENT {
-                if queues.beacon.last_result() == SIGN.swap_bytes() {
-                    queues.device.reverses_atomics.store(true, Ordering::Relaxed);
-                }
+                self.0.route.reverses_atomics = queues.beacon.last_result() == SIGN.swap_bytes();
                 return Ok(true);
             }
         }

@@ -52,6 +52,8 @@ pub struct Route {
     pub mtu: u32,
     /// Whether both devices have atomics.
     pub atomics: bool,
+    /// Whether their results arrive with their bytes reversed. A probe finds out.
+    pub(crate) reverses_atomics: bool,
     pub(crate) remote_lid: u16,
     pub(crate) needs_grh: bool,
 }
@@ -100,6 +102,7 @@ impl Paths {
             gid,
             mtu: self.mtu.min(peer.mtu).max(256),
             atomics: self.atomics && peer.atomics,
+            reverses_atomics: false,
             remote_lid: peer.lid,
             needs_grh: self.needs_grh || peer.needs_grh,
         })

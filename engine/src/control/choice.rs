@@ -22,7 +22,6 @@ pub(super) struct Choice {
 
 struct Trial {
     probe: Probe,
-    route: Route,
     connected: bool,
     sent: bool,
     ours_crossed: bool,
@@ -63,16 +62,13 @@ impl<N: Network> Control<N> {
         }
         match (choice.paths.take(), verbs, &shared.device) {
             (Some(ours), Ok(theirs), Ok(device)) => {
-                let made = ours
-                    .route(&theirs, source)
-                    .and_then(|route| Ok((Probe::new(device, route)?, route)));
+                let made = ours.route(&theirs, source).and_then(|route| Probe::new(device, route));
                 match made {
-                    Ok((probe, route)) => {
+                    Ok(probe) => {
                         let offer = probe.offer();
                         let (connected, sent, ours_crossed, theirs_crossed) = Default::default();
                         choice.probe = Some(Trial {
                             probe,
-                            route,
                             connected,
                             sent,
                             ours_crossed,
@@ -136,12 +132,12 @@ impl<N: Network> Control<N> {
                     self.say(incarnation, &Message::ProbeResult(Ok(())));
                 }
                 Ok(false) if trial.ours_crossed && trial.theirs_crossed => {
-                    let route = trial.route;
+                    let route = trial.probe.route();
                     self.decide(incarnation, Ok(route));
                 }
                 Ok(false) if now < trial.deadline => {}
                 Ok(false) => {
-                    let from = trial.route.gid.address();
+                    let from = trial.probe.route().gid.address();
                     let reason = format!(
                         "an RDMA probe from {from} got no answer; check the path, or name another device"
                     );

@@ -133,8 +133,8 @@ impl Protocol {
 
     /// Readies an access for its first step. `false` means that it must wait.
     #[inline]
-    fn begin_access(&mut self, index: u32, job: u32) -> Result<bool> {
-        let (op, job) = (&mut self.ops[index], &mut self.jobs[job]);
+    fn begin_access(&mut self, index: u32, job_index: u32) -> Result<bool> {
+        let (op, job) = (&mut self.ops[index], &mut self.jobs[job_index]);
         let (window, link) = (&mut self.remote_windows[job.window], &mut self.links[op.link]);
         window.failure.clone().map_or(Ok(()), Err)?;
         let (Standing::Current(_), Some(terms)) = (window.standing, &window.terms) else {
@@ -154,8 +154,11 @@ impl Protocol {
             }
         }
         if has_event(job.plan()) && !job.paid {
-            let Some(left) = link.credit.checked_sub(credit::EVENT) else { return Ok(false) };
-            (link.credit, job.paid) = (left, true);
+            if link.credit < credit::EVENT {
+                let id = op.link;
+                return Ok(self.recall_credit(id) && self.begin_access(index, job_index)?);
+            }
+            (link.credit, job.paid) = (link.credit - credit::EVENT, true);
         }
         if job.plan().path == Path::Frames && job.access.verb == Verb::Write {
             op.payload.stage(true)?;
@@ -265,25 +268,26 @@ impl Protocol {
         if let Some((counter, amount)) = job.plan().bump.take_if(|_| in_order) {
             lending.post(Action::FetchAdd(counter, amount), 0, 0);
         }
+        // A note could overtake the NIC's count, so it then waits for that to complete.
+        let noted_now = in_order && plan.note.is_some() && plan.bump.is_none();
         // The target's acknowledgement of a note shows the write too.
-        let acknowledged = verb == Verb::Write && plan.note.is_some();
-        if verb != Verb::Read && !acknowledged {
+        if verb != Verb::Read && !noted_now {
             if op.options.level >= Level::Delivery && !verb.fetches() {
                 lending.post(Action::Flush(None), 0, 0);
             } else {
-                link.effects.writes += 1;
+                op.mark_write(link);
             }
         }
         if word.is_some() {
             job.take_note();
             link.sent += 1;
-            link.effects.frames = link.sent;
+            op.mark_frame(link);
             if op.options.level >= Level::Delivery {
                 self.framed(index);
                 self.owe(id, Reply::Frame(Frame::Ping));
                 self.answer(wires, id);
             }
-        } else if in_order && plan.note.is_some() {
+        } else if noted_now {
             // If there is no room now, it follows the write's completion.
             self.send_note(wires, index);
         }
@@ -438,7 +442,7 @@ impl Protocol {
         if !bumps && job.plan().note.is_none() {
             return false;
         }
-        (op.awaits, op.late) = (Awaits::Reply, true);
+        op.awaits = Awaits::Reply;
         if job.access.verb.fetches() || op.options.level == Level::Inject {
             self.report(index, Ok(()));
         }
@@ -463,7 +467,7 @@ impl Protocol {
         if op.options.level >= Level::Delivery && !op.reported {
             lending.post(Action::Flush(None), 0, 0);
         } else {
-            link.effects.writes += 1;
+            op.mark_write(link);
         }
         (op.awaits, op.lent, link.unsubmitted) = (Awaits::Nothing, true, true);
     }

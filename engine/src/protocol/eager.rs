@@ -123,7 +123,8 @@ impl Protocol {
         };
         op.payload.copy_out(0, space);
         if receipt.is_some() {
-            (op.awaits, link.effects.frames) = (Awaits::Done, link.sent);
+            op.awaits = Awaits::Done;
+            op.mark_frame(link);
             self.stop_holding_flushes(index);
         } else {
             self.framed(index);

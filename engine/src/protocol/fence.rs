@@ -140,9 +140,8 @@ impl Protocol {
         link.live -= 1;
         for share in link.shares.iter_mut().filter(|share| is_older(op.serial, share.serial)) {
             share.earlier -= 1;
-            if op.late {
-                share.mark = link.effects;
-            }
+            share.mark.frames = share.mark.frames.max(op.mark.frames);
+            share.mark.writes = share.mark.writes.max(op.mark.writes);
         }
     }
 

@@ -307,7 +307,7 @@ impl Protocol {
             }
             Frame::Notify { key, note, .. } => self.on_note(id, key, note)?,
             Frame::Revoke { key, closed } => self.on_revoke(id, key, closed)?,
-            Frame::Released { key } => self.on_released(id, key),
+            Frame::Released { key } => self.on_released(id, key)?,
             Frame::Ping => (self.links[id].pinged, self.urgent) = (true, true),
         }
         Ok(())

@@ -5,13 +5,21 @@ use weftline_transport::LinkId;
 use super::receive::UNKEPT;
 use super::wire::{Note, Touch};
 use super::{Protocol, Violation, credit};
-use crate::{Completion, CounterKind, Kind, Request};
+use crate::{Completion, CounterKind, Kind, Request, Rights};
 
 impl Protocol {
     /// The access's bytes must be in place, so that the count's release publishes them.
     #[inline]
     pub(super) fn on_note(&mut self, id: LinkId, key: u64, note: Note) -> Result<(), Violation> {
         let served = self.served.get(&key).ok_or("a notification for no window")?;
+        let (kind, right) = match note.touch {
+            Touch::Write => (Kind::RemoteWrite, Rights::WRITE),
+            Touch::Read => (Kind::RemoteRead, Rights::READ),
+            Touch::Atomic => (Kind::RemoteAtomic, Rights::ATOMIC),
+        };
+        if !served.options.rights.contains(right) || isize::try_from(note.len).is_err() {
+            return Err("a notification of an access that cannot have happened");
+        }
         if let Some(index) = note.counter {
             let amount =
                 if served.options.counter_kind == CounterKind::Bytes { note.len } else { 1 };
@@ -26,11 +34,7 @@ impl Protocol {
         }
         let Some(event) = note.event else { return Ok(()) };
         self.check_credit(id, credit::EVENT)?;
-        let kind = match note.touch {
-            Touch::Write => Kind::RemoteWrite,
-            Touch::Read => Kind::RemoteRead,
-            Touch::Atomic => Kind::RemoteAtomic,
-        };
+
         self.rx.push(Completion {
             len: note.len as usize,
             source: Some(self.links[id].target),

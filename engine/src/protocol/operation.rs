@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use weftline_transport::{Action, LinkId};
 
+use super::fence::Mark;
 use super::link::Link;
 use super::plan::Verb;
 use super::wire::Header;
@@ -67,8 +68,25 @@ pub(super) struct Op {
     /// Its completion has been given, though it has more to do.
     pub(super) reported: bool,
     pub(super) holds_flushes: bool,
-    /// Some of it left after its post had returned, so a flush may have marked the link too early.
-    pub(super) late: bool,
+    /// The last of its effects that its link must confirm.
+    pub(super) mark: Mark,
+    /// The peer could not take its bytes.
+    refused: bool,
+}
+
+impl Op {
+    /// The link's last frame is this operation's.
+    #[inline]
+    pub(super) fn mark_frame(&mut self, link: &mut Link) {
+        (self.mark.frames, link.effects.frames) = (link.sent, link.sent);
+    }
+
+    /// It has posted a native write or atomic that the target's CPU may not see when it completes.
+    #[inline]
+    pub(super) fn mark_write(&mut self, link: &mut Link) {
+        link.effects.writes += 1;
+        self.mark.writes = link.effects.writes;
+    }
 }
 
 /// The name by which a peer refers to one of our operations or receives.
@@ -96,7 +114,8 @@ impl Protocol {
         self.tx.reserve();
         self.links[link].live += 1;
         let (serial, len, awaits) = (self.next_serial(), payload.len(), Awaits::Start);
-        let (lent, reported, holds_flushes, late) = (false, false, true, false);
+        let (lent, reported, holds_flushes, mark, refused) =
+            (false, false, true, Mark::default(), false);
         let op = Op {
             serial,
             link,
@@ -108,7 +127,8 @@ impl Protocol {
             lent,
             reported,
             holds_flushes,
-            late,
+            mark,
+            refused,
         };
         Request { index: self.ops.insert(op), serial }
     }
@@ -133,7 +153,7 @@ impl Protocol {
     pub(super) fn framed(&mut self, index: u32) {
         let op = &mut self.ops[index];
         let link = &mut self.links[op.link];
-        link.effects.frames = link.sent;
+        op.mark_frame(link);
         op.awaits = Awaits::Frame;
         if link.needs_ack(op.options.level) {
             link.probed.frames = link.sent;
@@ -192,8 +212,8 @@ impl Protocol {
     #[inline]
     pub(super) fn on_ack(&mut self, id: LinkId, frames: u32, credit: u32) {
         let link = &mut self.links[id];
-        let frames = link.widen(frames).max(link.confirmed.frames);
-        link.confirmed.frames = frames;
+        let frames = link.widen(frames);
+        link.confirmed.frames = link.confirmed.frames.max(frames);
         link.credit = link.credit.saturating_add(credit as usize);
         self.pass_frames(id, frames, |link| &mut link.unacknowledged);
         self.wake(id);
@@ -202,19 +222,11 @@ impl Protocol {
     pub(super) fn on_done(&mut self, id: LinkId, name: u64, failed: bool) -> Result<(), Violation> {
         let index = self.named_op(id, name, &[Awaits::Match, Awaits::Done])?;
         let op = &mut self.ops[index];
-        if failed && op.lent {
-            return Err("a refusal of bytes that it had asked for");
-        }
-        op.awaits = Awaits::Nothing;
-        if failed {
-            let text = format!(
-                "{} could not take the message into its buffer; see its error",
-                self.links[id].peer_name
-            );
-            self.end(index, Err(Error::resources(text)));
-        } else {
-            self.reach(index);
-        }
+        (op.awaits, op.refused) = (Awaits::Nothing, failed);
+        // The peer has handled the operation's frame, and so all before it.
+        let confirmed = &mut self.links[id].confirmed;
+        confirmed.frames = confirmed.frames.max(op.mark.frames);
+        self.reach(index);
         Ok(())
     }
 
@@ -237,8 +249,16 @@ impl Protocol {
     /// An operation awaits nothing more from the peer. It ends, unless something else is left.
     #[inline]
     pub(super) fn reach(&mut self, index: u32) {
-        let Op { lent, task, .. } = self.ops[index];
-        if !lent && !matches!(task, Task::Access(job) if self.follow_up(index, job)) {
+        let Op { lent, task, refused, link, .. } = self.ops[index];
+        if lent {
+            return;
+        }
+        if refused {
+            let name = &self.links[link].peer_name;
+            let text =
+                format!("{name} could not put the message in its buffer; see its receive's error");
+            self.end(index, Err(Error::new(ErrorKind::Failed, text)));
+        } else if !matches!(task, Task::Access(job) if self.follow_up(index, job)) {
             self.end(index, Ok(()));
         }
     }

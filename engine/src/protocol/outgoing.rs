@@ -87,7 +87,6 @@ impl Protocol {
     }
 
     pub(super) fn queue_up(&mut self, id: LinkId, index: u32) {
-        self.ops[index].late = true;
         self.links[id].waiting.push_back(index);
         self.list(id);
     }
@@ -209,6 +208,26 @@ impl Protocol {
             self.links[id].waiting.pop_front();
         }
         messages
+    }
+
+    /// Takes back the credit of waiting operations, for an older one that they cannot pass and that
+    /// learned its cost too late. Returns whether there was any.
+    #[cold]
+    pub(super) fn recall_credit(&mut self, id: LinkId) -> bool {
+        let link = &mut self.links[id];
+        let before = link.credit;
+        for &index in &link.waiting {
+            let op = &mut self.ops[index];
+            let (paid, cost, is_message) = match &mut op.task {
+                Task::Send { paid, .. } => (paid, credit::cost(op.len), true),
+                Task::Access(job) => (&mut self.jobs[*job].paid, credit::EVENT, false),
+            };
+            if std::mem::take(paid) {
+                link.credit = link.credit.saturating_add(cost);
+                link.unpaid += usize::from(is_message);
+            }
+        }
+        link.credit > before
     }
 
     /// Whether a message has its credit, after trying to give it some.

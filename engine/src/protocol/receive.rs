@@ -173,17 +173,15 @@ impl Protocol {
         }
         let envelope = self.admit_arrival(id, header, bytes.len())?;
         let matched = self.posted.take(envelope.source.peer, header.tag);
-        match matched {
-            Some(index) => self.fill(index, envelope, bytes),
-            None => {
-                let body = Body::Whole(self.store.copy(bytes), receipt);
-                self.hold(id, envelope, body);
-            }
+        let filled = matched.map(|index| self.fill(index, envelope, bytes));
+        if matched.is_none() {
+            let body = Body::Whole(self.store.copy(bytes), receipt);
+            self.hold(id, envelope, body);
         }
         self.charge(id, credit::cost(bytes.len()), matched.is_none());
-        match receipt.filter(|_| matched.is_some()) {
-            Some(op) => {
-                self.owe(id, Reply::Frame(Frame::Done { op, failed: false }));
+        match receipt.zip(filled) {
+            Some((op, filled)) => {
+                self.owe(id, Reply::Frame(Frame::Done { op, failed: !filled }));
                 self.check_owed(id)
             }
             None => Ok(()),
@@ -227,12 +225,12 @@ impl Protocol {
         self.discharge(link, credit::cost(envelope.len));
         match body {
             Body::Whole(bytes, receipt) => {
-                self.fill(receive, envelope, &bytes);
+                let failed = !self.fill(receive, envelope, &bytes);
                 self.store.recycle(bytes);
                 if let Some((id, op)) =
                     link.zip(receipt).filter(|&(id, _)| !self.links[id].is_ending())
                 {
-                    self.owe(id, Reply::Frame(Frame::Done { op, failed: false }));
+                    self.owe(id, Reply::Frame(Frame::Done { op, failed }));
                     return link;
                 }
             }
@@ -246,11 +244,14 @@ impl Protocol {
         None
     }
 
+    /// Returns whether the buffer took the bytes that fit.
     #[inline]
-    fn fill(&mut self, index: u32, envelope: Envelope, bytes: &[u8]) {
+    fn fill(&mut self, index: u32, envelope: Envelope, bytes: &[u8]) -> bool {
         let payload = &mut self.receives[index].payload;
         let copied = payload.copy_in(0, &bytes[..bytes.len().min(payload.len())]);
+        let filled = copied.is_ok();
         self.end_receive(index, envelope, copied);
+        filled
     }
 
     /// Ends a receive whose buffer has as much of the message as fits, unless that copy failed.

@@ -29,7 +29,8 @@ impl Protocol {
         if link.write(wires, frame, 0, false).is_none() {
             return Step::NoRoom;
         }
-        (op.awaits, link.effects.frames) = (Awaits::Match, link.sent);
+        op.awaits = Awaits::Match;
+        op.mark_frame(link);
         Step::Taken
     }
 
@@ -140,7 +141,7 @@ impl Protocol {
         let receive = &self.receives[index];
         if let Stage::Fetching { link, envelope, message, .. } = receive.stage {
             let landed = receive.payload.land(envelope.len.min(receive.payload.len()));
-            self.owe(link, Reply::Frame(Frame::Done { op: message.op, failed: false }));
+            self.owe(link, Reply::Frame(Frame::Done { op: message.op, failed: landed.is_err() }));
             self.end_receive(index, envelope, landed);
         }
     }

@@ -9,10 +9,10 @@ use std::sync::Arc;
 use weftline_transport::LinkId;
 use weftline_verbs::Device;
 
-use super::Protocol;
 use super::link::Reply;
 use super::receive::UNKEPT;
 use super::wire::Frame;
+use super::{Protocol, Violation};
 use crate::counter::Table;
 use crate::mailbox::{Listing, Ticket, lock};
 use crate::memory::{Exposed, ExposedCounters};
@@ -303,12 +303,16 @@ impl Protocol {
     }
 
     /// The origin on a link has answered its oldest revocation.
-    pub(super) fn on_released(&mut self, id: LinkId, key: u64) {
+    pub(super) fn on_released(&mut self, id: LinkId, key: u64) -> Result<(), Violation> {
+        if self.links[id].landings.iter().any(|landing| landing.key == key) {
+            return Err("the release of a window that it is still writing");
+        }
         let changes = self.served.get_mut(&key).into_iter().flat_map(|served| &mut served.changes);
         if let Some(change) = changes.into_iter().find(|change| change.holders.contains(&id)) {
             change.holders.retain(|&holder| holder != id);
             self.finish_changes(key);
         }
+        Ok(())
     }
 
     /// A link is gone, and with it its origin's hold on every window.

@@ -1,7 +1,6 @@
 //! One entry of a link's send queue, and the work request that it becomes.
 
 use std::ptr::null_mut;
-use std::sync::atomic::Ordering;
 
 use weftline_transport::{Action, Remote, Segment, Work, racy_copy};
 
@@ -100,7 +99,7 @@ impl Request {
     pub(super) unsafe fn deliver(&self, pair: &QueuePair) {
         if let Kind::Work(Action::FetchAdd(..) | Action::CompareSwap(..)) = self.kind
             && self.len == 8
-            && pair.queues.device.reverses_atomics.load(Ordering::Relaxed)
+            && pair.route.reverses_atomics
         {
             let word = self.start.cast::<u64>();
             // SAFETY: these are the eight bytes that the NIC has finished with.
