@@ -39,6 +39,8 @@ pub struct Builder {
     pub(crate) transports: Vec<Transport>,
     pub(crate) capabilities: Vec<Capability>,
     pub(crate) verbs: weftline_verbs::Choice,
+    /// In place of the host's libibverbs.
+    pub(crate) verbs_library: Option<&'static weftline_verbs::Library>,
     pub(crate) cores: Option<Vec<usize>>,
     pub(crate) level: Level,
     pub(crate) tx_depth: usize,
@@ -58,6 +60,7 @@ impl Default for Builder {
             transports: vec![Transport::Verbs, Transport::Tcp],
             capabilities: Vec::new(),
             verbs: weftline_verbs::Choice::default(),
+            verbs_library: None,
             cores: None,
             level: Level::default(),
             tx_depth: 1024,
@@ -130,6 +133,13 @@ impl Builder {
     pub fn gid_index(mut self, index: u8) -> Self {
         self.verbs.gid_index = Some(index);
         self
+    }
+
+    /// Uses `library` in place of the host's libibverbs.
+    #[cfg(feature = "strict-nic")]
+    #[doc(hidden)]
+    pub fn verbs_library(self, library: &'static weftline_verbs::Library) -> Self {
+        Self { verbs_library: Some(library), ..self }
     }
 
     /// The CPUs for pinned contexts, in order. By default they are free cores near the NIC.

@@ -206,7 +206,8 @@ fn open_transports(settings: &Builder) -> Result<Transports> {
     let unsupported = |text: String| Err(Error::new(ErrorKind::Unsupported, text));
     let choice = &settings.verbs;
     let device = allowed(Transport::Verbs).and_then(|()| {
-        let device = Library::system().and_then(|library| Device::open(library, choice));
+        let library = settings.verbs_library.map_or_else(Library::system, Ok);
+        let device = library.and_then(|library| Device::open(library, choice));
         device.map_err(|error| error.to_string())
     });
     let mut tcp = allowed(Transport::Tcp)

@@ -11,13 +11,20 @@ use std::os::unix::process::ExitStatusExt;
 use harness::*;
 
 suite! {
-    every_fabric: [
+    real_fabrics: [
         expected_messages_allocate_nothing,
         unexpected_messages_allocate_nothing,
         injects_allocate_nothing,
         reads_and_writes_allocate_nothing,
+        atomics_allocate_nothing,
+        notified_puts_and_gets_allocate_nothing,
+        strided_and_listed_accesses_allocate_nothing,
+        events_allocate_nothing,
+        fences_and_flushes_allocate_nothing,
+        counted_sends_allocate_nothing_at_any_level,
         being_told_full_allocates_nothing,
     ],
+    with_rdma: [what_the_targets_nic_does_allocates_nothing],
     with_processes: [an_idle_poll_makes_no_system_call],
 }
 
@@ -101,6 +108,49 @@ impl Traffic {
         }
     }
 
+    /// A window on B with room for any of the buffers, twice over.
+    fn window(&mut self, options: WindowOptions) -> (Window, RemoteWindow) {
+        let window = self.pair.b.allocate_window(2 * ANNOUNCED, options).unwrap();
+        let remote = self.pair.a.attach(self.pair.to_b, &window.key()).unwrap();
+        (window, remote)
+    }
+
+    /// Does a burst of accesses of `len` bytes, each with the options that `set` gives it.
+    fn writes_and_reads(
+        &mut self,
+        remote: RemoteWindow,
+        ranges: &Ranges,
+        len: usize,
+        set: fn(RmaOp<'_>) -> RmaOp<'_>,
+    ) {
+        let accesses = std::array::from_fn(|index| {
+            self.pair.insist(self.buffer(A, len), |pair, buffer| match index % 2 {
+                0 => set(pair.a.write(remote, ranges, buffer)).post(),
+                _ => set(pair.a.read(remote, ranges, buffer)).post(),
+            })
+        });
+        self.finish(A, accesses, len);
+    }
+
+    /// Does a burst of the atomics that every domain has, half of them notified.
+    fn atomics(&mut self, remote: RemoteWindow) {
+        let origin = &mut self.pair.a;
+        let atomics = std::array::from_fn(|index| {
+            let atomic = match index % 3 {
+                0 => origin.atomic(remote, 0, AtomicOp::Add, 1_u64),
+                1 => origin.fetch_atomic(remote, 0, AtomicOp::Add, 1_u64),
+                _ => origin.fetch_atomic(remote, 8, AtomicOp::CompareSwap(0), 0_u64),
+            };
+            if index % 2 == 0 { atomic.notify(0) } else { atomic }.post().unwrap()
+        });
+        self.finish(A, atomics, 8);
+    }
+
+    fn await_count(&mut self, counter: &Counter, count: usize) {
+        self.pair.until("all are counted", |_| counter.reached(count as u64));
+        assert_eq!(counter.reset(), count as u64);
+    }
+
     #[track_caller]
     fn assert_steady(mut self, fabric: Fabric, mut round: impl FnMut(&mut Self)) {
         let (cold, rounds) = (ALLOCATIONS.get(), fabric.scale(100, 12));
@@ -174,6 +224,116 @@ fn reads_and_writes_allocate_nothing(fabric: Fabric) {
                 })
             });
             traffic.finish(A, accesses, len);
+        }
+    });
+}
+
+fn with_a_counter() -> WindowOptions {
+    WindowOptions::new(Rights::ALL).counters(1)
+}
+
+fn atomics_allocate_nothing(fabric: Fabric) {
+    let mut traffic = Traffic::new(Pair::new(fabric));
+    let (window, remote) = traffic.window(with_a_counter());
+    let (counter, operands) = (window.counter(0).unwrap(), [0.5_f32; ANNOUNCED / 4]);
+    traffic.assert_steady(fabric, |traffic| {
+        traffic.atomics(remote);
+        traffic.await_count(&counter, BURST / 2);
+        for count in [1, 250, operands.len()] {
+            let sum = traffic.pair.a.accumulate(remote, 16, AtomicOp::Add, &operands[..count]);
+            let sum = sum.post().unwrap();
+            traffic.pair.finish(A, sum);
+        }
+    });
+}
+
+/// One round of notified writes and reads, of each size.
+fn notify(traffic: &mut Traffic, remote: RemoteWindow, counter: &Counter) {
+    for len in EAGER.into_iter().chain([ANNOUNCED]) {
+        traffic.writes_and_reads(remote, &0.into(), len, |access| access.notify(0));
+        traffic.await_count(counter, BURST);
+    }
+}
+
+fn notified_puts_and_gets_allocate_nothing(fabric: Fabric) {
+    let mut traffic = Traffic::new(Pair::new(fabric));
+    let (window, remote) = traffic.window(with_a_counter());
+    let counter = window.counter(0).unwrap();
+    traffic.assert_steady(fabric, |traffic| notify(traffic, remote, &counter));
+}
+
+fn what_the_targets_nic_does_allocates_nothing(fabric: Fabric) {
+    let mut traffic = Traffic::new(Pair::new(fabric));
+    let options = with_a_counter().atomics(AtomicDomain::Nic).notify_method(NotifyMethod::Nic);
+    let (window, remote) = traffic.window(options);
+    let counter = window.counter(0).unwrap();
+    traffic.assert_steady(fabric, |traffic| {
+        notify(traffic, remote, &counter);
+        traffic.atomics(remote);
+        traffic.await_count(&counter, BURST / 2);
+    });
+}
+
+fn strided_and_listed_accesses_allocate_nothing(fabric: Fabric) {
+    let mut traffic = Traffic::new(Pair::new(fabric));
+    let (_window, remote) = traffic.window(Rights::ALL.into());
+    let shapes = [
+        (Ranges::strided(0, 8, 64, 10), 80),
+        (Ranges::strided(0, ANNOUNCED / 2, ANNOUNCED as u64, 2), ANNOUNCED),
+        (Ranges::list([900..1000, 0..50, 2000..2850]), 1000),
+    ];
+    traffic.assert_steady(fabric, |traffic| {
+        for (ranges, len) in &shapes {
+            traffic.writes_and_reads(remote, ranges, *len, |access| access);
+        }
+    });
+}
+
+fn events_allocate_nothing(fabric: Fabric) {
+    let mut traffic = Traffic::new(Pair::new(fabric));
+    let (window, remote) =
+        traffic.window(WindowOptions::new(Rights::ALL).events().count_accesses());
+    traffic.assert_steady(fabric, |traffic| {
+        for len in [0, 8, ANNOUNCED] {
+            traffic.writes_and_reads(remote, &0.into(), len, |access| access.immediate(7));
+            traffic.await_count(window.accesses().unwrap(), BURST);
+            for _ in 0..BURST {
+                assert_eq!(traffic.pair.b.take_rx().unwrap().immediate, Some(7));
+            }
+        }
+    });
+}
+
+fn fences_and_flushes_allocate_nothing(fabric: Fabric) {
+    let mut traffic = Traffic::new(Pair::new(fabric));
+    let (_window, remote) = traffic.window(Rights::ALL.into());
+    traffic.assert_steady(fabric, |traffic| {
+        for len in [8, ANNOUNCED] {
+            traffic.writes_and_reads(remote, &0.into(), len, |access| access.fence());
+            let (buffer, pair) = (traffic.buffer(A, len), &mut traffic.pair);
+            pair.a.write(remote, 0, buffer).level(Level::Inject).silent().post().unwrap();
+            pair.a.atomic(remote, 0, AtomicOp::Or, 1_u32).fence().silent().post().unwrap();
+            for flush in [pair.a.flush(pair.to_b), pair.a.flush_all()] {
+                pair.finish(A, flush.unwrap());
+            }
+        }
+    });
+}
+
+fn counted_sends_allocate_nothing_at_any_level(fabric: Fabric) {
+    let counter = Counter::new();
+    Traffic::new(Pair::new(fabric)).assert_steady(fabric, |traffic| {
+        for level in [Level::Inject, Level::Transmit, Level::Delivery, Level::Match] {
+            let tags = traffic.tags();
+            let receives = tags.map(|tag| traffic.recv(tag));
+            for tag in tags {
+                traffic.pair.insist(traffic.buffer(A, 8), |pair, buffer| {
+                    let send = pair.a.send(pair.to_b, buffer).tag(tag);
+                    send.level(level).silent().count(&counter).post()
+                });
+            }
+            traffic.finish(B, receives, 8);
+            traffic.await_count(&counter, BURST);
         }
     });
 }

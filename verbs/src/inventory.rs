@@ -82,6 +82,8 @@ impl Library {
 
     /// Opens each device that speaks InfiniBand or RoCE. It fails if none can be opened.
     pub(crate) fn open_all(&'static self) -> Result<Vec<Handle>, Error> {
+        #[cfg(any(test, feature = "strict-nic"))]
+        crate::strict::about_to_list(self);
         let mut count = 0;
         // SAFETY: `count` is valid for the write.
         let list = match created(unsafe { (self.ibv_get_device_list)(&mut count) }) {

@@ -15,6 +15,8 @@ mod queues;
 mod rc;
 mod region;
 mod route;
+#[cfg(any(test, feature = "strict-nic"))]
+pub mod strict;
 mod sys;
 
 pub use device::{Choice, Device};

@@ -4,6 +4,7 @@ use std::net::Ipv4Addr;
 use std::time::Duration;
 
 use weftline::{Builder, Context, Endpoint, Transport};
+use weftline_verbs::strict::{Network, Nic};
 
 use super::PATIENCE;
 
@@ -17,13 +18,45 @@ pub enum Fabric {
     Tcp,
     /// The devices in `WEFT_TEST_DEVICES`, perhaps on an emulated CPU.
     Verbs,
+    /// Two devices in memory, which enforce what Soft-RoCE forgives.
+    Strict(Network),
+}
+
+/// Ends a strict network with its test, and fails the test if a rule was broken.
+struct Audit(Network, u64);
+
+impl Drop for Audit {
+    fn drop(&mut self) {
+        let Self(network, seed) = *self;
+        network.stop();
+        let violations = network.take_violations();
+        if std::thread::panicking() {
+            eprintln!("WEFT_TEST_SEED={seed}, {:?}, violations: {violations:#?}", network.counts());
+        } else {
+            assert!(violations.is_empty(), "with WEFT_TEST_SEED={seed}: {violations:#?}");
+        }
+    }
 }
 
 impl Fabric {
+    /// Runs `test` on two strict NICs whose limits differ, so that they must be negotiated.
+    pub fn on_strict(test: impl FnOnce(Self)) {
+        let larger = Nic { mtu: 4096, max_rd_atomic: 4, ..Nic::default() };
+        Self::on_nics([larger, Nic::default()], |fabric, _| test(fabric));
+    }
+
+    /// Runs `test` on a network of its own, with a strict NIC for each side.
+    pub fn on_nics<T>(nics: [Nic; 2], test: impl FnOnce(Self, Network) -> T) -> T {
+        let seed = std::env::var("WEFT_TEST_SEED")
+            .map_or(1, |seed| seed.parse().expect("WEFT_TEST_SEED must be a number"));
+        let audit = Audit(Network::start(seed, &nics), seed);
+        test(Self::Strict(audit.0), audit.0)
+    }
+
     pub fn transport(self) -> Transport {
         match self {
             Self::Tcp => Transport::Tcp,
-            Self::Verbs => Transport::Verbs,
+            Self::Verbs | Self::Strict(_) => Transport::Verbs,
         }
     }
 
@@ -36,7 +69,11 @@ impl Fabric {
     ///
     /// The timeout is longer than any test waits, so that it cannot stand in for a prompt failure.
     pub fn mixed(self, side: usize) -> Builder {
-        let builder = Endpoint::builder().listen((Ipv4Addr::LOCALHOST, 0)).timeout(PATIENCE * 2);
+        let mut builder =
+            Endpoint::builder().listen((Ipv4Addr::LOCALHOST, 0)).timeout(PATIENCE * 2);
+        if let Self::Strict(network) = self {
+            builder = builder.verbs_library(network.library());
+        }
         match self.device(side) {
             Some(device) => builder.device(device),
             None => builder,
@@ -44,6 +81,9 @@ impl Fabric {
     }
 
     pub fn device(self, side: usize) -> Option<String> {
+        if let Self::Strict(_) = self {
+            return Some(Network::device_name(side % 2));
+        }
         (self == Self::Verbs).then(|| {
             let names = std::env::var("WEFT_TEST_DEVICES")
                 .expect("WEFT_TEST_DEVICES must name one or two RDMA devices, as in rxe0,rxe1");
@@ -51,9 +91,9 @@ impl Fabric {
         })
     }
 
-    /// A count or a size: `emulated` where the CPU may be a hundred times slower.
+    /// A count or a size: `emulated` where the CPU or the NIC may be a hundred times slower.
     pub fn scale<T>(self, native: T, emulated: T) -> T {
-        if self == Self::Verbs { emulated } else { native }
+        if self == Self::Tcp { native } else { emulated }
     }
 
     /// A timeout that a test can wait out, and that a live peer on a busy host still meets.

@@ -50,25 +50,37 @@ pub fn assert_lost(error: &Error) {
 /// Makes a module of tests for each fabric, from the functions of the calling module.
 ///
 /// - `every_fabric`: they stay in this process.
+/// - `real_fabrics`: they stay in this process, and would measure the strict NIC by mistake.
 /// - `with_rdma`: they stay in this process, and need a fabric with an RDMA device.
-/// - `with_processes`: they start others, which the fabric must reach too.
+/// - `with_processes`: they start others, which the fabric must reach too. The strict NIC cannot.
 macro_rules! suite {
     (
         $(every_fabric: [$($every:ident),* $(,)?],)?
+        $(real_fabrics: [$($real:ident),* $(,)?],)?
         $(with_rdma: [$($rdma:ident),* $(,)?],)?
         $(with_processes: [$($process:ident),* $(,)?],)?
     ) => {
         mod tcp {
-            suite!(@each Tcp, cfg(test), $($($every)*)? $($($process)*)?);
+            suite!(@each Tcp, cfg(test), $($($every)*)? $($($real)*)? $($($process)*)?);
+        }
+        mod strict {
+            suite!(@strict $($($every)*)? $($($rdma)*)?);
         }
         mod verbs {
             suite!(
                 @each Verbs,
                 ignore = "needs an RDMA device: scripts/test runs it on Soft-RoCE",
-                $($($every)*)? $($($rdma)*)? $($($process)*)?
+                $($($every)*)? $($($real)*)? $($($rdma)*)? $($($process)*)?
             );
         }
     };
+    (@strict $($test:ident)*) => {$(
+        #[test]
+        fn $test() {
+            crate::harness::enter(module_path!(), stringify!($test));
+            crate::harness::Fabric::on_strict(super::$test);
+        }
+    )*};
     (@each $fabric:ident, $attribute:meta, $($test:ident)*) => {$(
         #[test]
         #[$attribute]

@@ -1,0 +1,158 @@
+//! A strict NIC for tests: libibverbs in memory, behind the same table of functions.
+//!
+//! Soft-RoCE forgives what hardware does not. This takes every liberty that the specification
+//! allows a NIC, and records each rule that its user breaks. It has RC queue pairs on shared
+//! receive queues, and reaches only this process.
+//!
+//! | file | its job |
+//! |---|---|
+//! | `model` | What a device has, and its limits. |
+//! | `table` | The C objects, and the table of functions. |
+//! | `state` | What one network knows. |
+//! | `devices`, `memory`, `queues`, `connect`, `posting` | The verbs, with their checks. |
+//! | `wire` | What the NICs do with requests, late and out of order. |
+
+mod connect;
+mod devices;
+mod memory;
+mod model;
+mod posting;
+mod queues;
+mod state;
+mod table;
+#[cfg(test)]
+mod tests;
+mod wire;
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
+
+pub use model::{Atomics, Nic};
+pub use state::Counts;
+use state::State;
+pub use table::FALLIBLE_VERBS;
+pub(crate) use table::about_to_list;
+
+use crate::{Library, sys};
+
+/// How often the NICs work while nobody polls, and how many steps they then take.
+const TIMER: Duration = Duration::from_millis(1);
+const TIMER_STEPS: usize = 32;
+
+/// Some strict NICs and the switch between them. Networks do not see each other.
+///
+/// Its few hundred bytes, and each handle that it gives out, are never freed: that is how a use
+/// after destruction is caught.
+#[derive(Clone, Copy)]
+pub struct Network(&'static Inner);
+
+struct Inner {
+    library: Library,
+    state: Mutex<State>,
+    /// Callers that pollers must let in first, since the lock is not fair.
+    waiting: AtomicUsize,
+}
+
+impl Network {
+    /// Starts a network whose devices are `strict0`, `strict1` and so on. `seed` decides the
+    /// delays and the garbage.
+    pub fn start(seed: u64, nics: &[Nic]) -> Self {
+        let state = Mutex::new(State::new(seed, nics));
+        let inner = Inner { library: table::library(), state, waiting: AtomicUsize::new(0) };
+        let network = Self(Box::leak(Box::new(inner)));
+        table::enrol(network);
+        std::thread::spawn(move || {
+            loop {
+                std::thread::sleep(TIMER);
+                let mut state = network.lock();
+                if state.stopped {
+                    return;
+                }
+                (0..TIMER_STEPS).for_each(|_| state.step());
+            }
+        });
+        network
+    }
+
+    /// The table through which its devices are reached.
+    pub fn library(self) -> &'static Library {
+        &self.0.library
+    }
+
+    /// The name of device `index`.
+    pub fn device_name(index: usize) -> String {
+        format!("strict{index}")
+    }
+
+    /// Makes the `nth` call from now of one of [`FALLIBLE_VERBS`] fail, counting from one. Each
+    /// request of a chained post counts as a call.
+    pub fn fail(self, verb: &'static str, nth: usize) {
+        assert!(FALLIBLE_VERBS.contains(&verb) && nth > 0, "cannot fail call {nth} of {verb}");
+        self.lock().fault = Some((verb, nth));
+    }
+
+    /// Takes a device's port down, or brings it back.
+    pub fn set_active(self, device: usize, active: bool) {
+        let mut state = self.lock();
+        state.nics[device].active = active;
+        let event = if active { sys::EVENT_PORT_ACTIVE } else { sys::EVENT_PORT_ERR };
+        let contexts = state.contexts.iter().filter(|(_, context)| context.device == device);
+        for context in contexts.map(|(id, _)| id).collect::<Vec<_>>() {
+            state.raise(context, event, 1);
+        }
+    }
+
+    /// Makes the switch drop every packet without a word, or carry them again.
+    pub fn set_dropping(self, dropping: bool) {
+        self.lock().dropping = dropping;
+    }
+
+    /// What has happened so far.
+    pub fn counts(self) -> Counts {
+        self.lock().counts
+    }
+
+    /// The rules that have been broken since the last call.
+    pub fn take_violations(self) -> Vec<String> {
+        std::mem::take(&mut self.lock().violations)
+    }
+
+    /// The kinds of object that exist, with their numbers.
+    pub fn live_objects(self) -> Vec<(&'static str, usize)> {
+        self.lock().live_objects()
+    }
+
+    /// Ends the network's thread. From then on it works only while somebody polls, and
+    /// a write lands only when something pushes it.
+    pub fn stop(self) {
+        self.lock().stopped = true;
+    }
+
+    fn lock(self) -> MutexGuard<'static, State> {
+        self.0.waiting.fetch_add(1, Ordering::Relaxed);
+        let state = self.0.state.lock().unwrap_or_else(PoisonError::into_inner);
+        self.0.waiting.fetch_sub(1, Ordering::Relaxed);
+        state
+    }
+
+    fn give_way(self) {
+        if self.0.waiting.load(Ordering::Relaxed) > 0 {
+            std::thread::yield_now();
+        }
+    }
+}
+
+impl PartialEq for Network {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0)
+    }
+}
+
+impl Eq for Network {}
+
+impl std::fmt::Debug for Network {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("Network")
+    }
+}
