@@ -24,7 +24,6 @@ suite! {
         counted_sends_allocate_nothing_at_any_level,
         being_told_full_allocates_nothing,
     ],
-    with_rdma: [what_the_targets_nic_does_allocates_nothing],
     with_processes: [an_idle_poll_makes_no_system_call],
 }
 
@@ -262,7 +261,11 @@ fn notified_puts_and_gets_allocate_nothing(fabric: Fabric) {
     traffic.assert_steady(fabric, |traffic| notify(traffic, remote, &counter));
 }
 
-fn what_the_targets_nic_does_allocates_nothing(fabric: Fabric) {
+/// Not on the strict NIC, whose own allocations would be counted.
+#[test]
+#[ignore = "needs an RDMA device: scripts/test runs it on Soft-RoCE"]
+fn what_the_targets_nic_does_allocates_nothing() {
+    let fabric = Fabric::Verbs;
     let mut traffic = Traffic::new(Pair::new(fabric));
     let options = with_a_counter().atomics(AtomicDomain::Nic).notify_method(NotifyMethod::Nic);
     let (window, remote) = traffic.window(options);
