@@ -28,6 +28,8 @@ const MOST_CREDIT: usize = 64;
 const LEAST_CREDIT: usize = 4;
 /// Packets that only return credit cost none. At most this many are unread on a link.
 const CREDIT_PACKETS: usize = 3;
+/// The reason for an end whose cause no completion has given.
+const UNEXPLAINED: &str = "the queue pair failed";
 
 /// One context's RC links.
 pub struct Rc {
@@ -104,6 +106,18 @@ impl Rc {
         }
     }
 
+    /// An event or a flush can come ahead of the completion that names the cause.
+    #[cold]
+    fn end_for(&mut self, id: LinkId, completion: &sys::Wc) {
+        self.end(id, UNEXPLAINED);
+        if let Some(Link { ending: Some((reason, _)), .. }) = &mut self.links[id as usize]
+            && reason == UNEXPLAINED
+            && completion.status != sys::WC_WR_FLUSH_ERR
+        {
+            *reason = self.queues.device.library().describe(completion);
+        }
+    }
+
     #[cold]
     fn end_all(&mut self, reason: &str, failed: impl Fn(&Link) -> bool) {
         for id in 0..self.links.len() {
@@ -165,7 +179,7 @@ impl Rc {
             link.retire(number, Outcome::Done, &mut self.supplies, sink);
         } else {
             link.retire(number, Outcome::Failed, &mut self.supplies, sink);
-            self.end(id, self.queues.device.library().describe(completion));
+            self.end_for(id, completion);
         }
     }
 
@@ -173,7 +187,7 @@ impl Rc {
     fn received(&mut self, id: LinkId, completion: &sys::Wc, sink: &mut impl Sink) {
         let Some(link) = &mut self.links[id as usize] else { return };
         if completion.status != sys::WC_SUCCESS {
-            return self.end(id, self.queues.device.library().describe(completion));
+            return self.end_for(id, completion);
         }
         let notifies = completion.opcode == sys::WC_RECV_RDMA_WITH_IMM;
         if !(notifies || completion.opcode == sys::WC_RECV)
@@ -236,9 +250,9 @@ impl Rc {
         self.alarms_seen = alarms;
         match self.queues.device.broken.get() {
             Some(reason) => self.end_all(reason, |_| true),
-            None => self.end_all("the queue pair failed", |link| {
-                link.pair.signals.failed.load(Ordering::Acquire)
-            }),
+            None => {
+                self.end_all(UNEXPLAINED, |link| link.pair.signals.failed.load(Ordering::Acquire))
+            }
         }
     }
 
@@ -277,7 +291,7 @@ impl Transport for Rc {
         self.promised += FIRST_CREDIT;
         self.links[link as usize] = Some(Link::new(link, pair));
         if failed {
-            self.end(link, "the queue pair failed");
+            self.end(link, UNEXPLAINED);
         }
     }
 
