@@ -159,6 +159,11 @@ impl Protocol {
     }
 
     fn add_link(&mut self, link: Link) -> LinkId {
+        // A link may first be listed long after it is made, when nothing should allocate.
+        for list in [&mut self.listed, &mut self.sending, &mut self.chosen, &mut self.hunger.links]
+        {
+            list.reserve(self.links.len() + 1);
+        }
         self.routes.entry(link.target.peer).or_default().links.push(self.links.next_index());
         self.links.insert(link)
     }

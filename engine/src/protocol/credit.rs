@@ -107,7 +107,7 @@ impl Account {
 /// The links whose senders may be out of credit.
 #[derive(Default)]
 pub(super) struct Hunger {
-    links: Vec<LinkId>,
+    pub(super) links: Vec<LinkId>,
     since_ms: Option<u64>,
     logged: bool,
 }
