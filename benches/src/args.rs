@@ -7,7 +7,8 @@ use std::time::Duration;
 use clap::{Parser, value_parser};
 use weftline_verbs::Choice;
 
-use crate::loops::{TESTS, Test};
+use crate::loops::{Operation, TESTS, Test};
+use crate::manner::Manner;
 use crate::measure::{Metric, Quota};
 use crate::plan::{self, Plan, Wire};
 
@@ -57,7 +58,7 @@ pub struct Args {
     // The full path tells clap that this is one value, and not a repeated flag.
     pub cores: Option<std::vec::Vec<usize>>,
 
-    /// Bytes a message, such as 512, 64K, 1M or 2G [default: 2 for latency, 64K for bandwidth]
+    /// Bytes a message, such as 512, 64K, 1M or 2G [default: 2 for latency, 64K for bandwidth, 8 for atomics]
     #[arg(short, long, value_parser = parse_size, help_heading = "How much")]
     size: Option<usize>,
     /// Run every power of two from 2 bytes to 8 MiB
@@ -76,6 +77,8 @@ pub struct Args {
     /// Receives kept posted [default: 512, less for large messages]
     #[arg(short, long, value_name = "DEPTH", help_heading = "How")]
     rx_depth: Option<usize>,
+    #[command(flatten)]
+    manner: Manner,
     /// Pinned threads a side, each with its own context
     #[arg(long, value_name = "COUNT", default_value_t = 1, help_heading = "How")]
     pub threads: usize,
@@ -113,6 +116,9 @@ impl Args {
             }
             args.transport = Wire::Verbs;
         }
+        if args.manner.nic_flag().is_some() && args.transport == Wire::Auto {
+            args.transport = Wire::Verbs;
+        }
         let mode = args.mode().map_err(|error| error.to_string())?;
         Ok((args, mode))
     }
@@ -121,10 +127,18 @@ impl Args {
         use anyhow::ensure;
         let Some(test) = Test::named(&self.test) else {
             ensure!(self.host.is_none() && !self.local, "info describes this host; give no peer");
+            let amounts = [self.size, self.tx_depth, self.rx_depth];
+            let has_quota = self.iters.is_some() || self.duration.is_some();
+            let shapes_a_test = amounts.iter().any(Option::is_some)
+                || has_quota
+                || self.all
+                || self.verify
+                || self.manner != Manner::default();
+            ensure!(!shapes_a_test, "info runs no test; drop the flags that describe one");
             return Ok(Mode::Info);
         };
         let plan = self.plan(test);
-        plan.check()?;
+        plan.check(test)?;
         Ok(if let Some(host) = &self.host {
             ensure!(self.port != Some(0), "a client cannot use port 0; give the server's port");
             Mode::Client(plan, host.clone())
@@ -142,6 +156,9 @@ impl Args {
     fn plan(&self, test: &Test) -> Plan {
         let sizes = match (self.all, test.metric) {
             (true, _) => plan::all_sizes(),
+            _ if test.operation == Operation::Atomic => {
+                vec![self.size.unwrap_or(plan::ATOMIC_SIZE)]
+            }
             (false, Metric::Bandwidth) => vec![self.size.unwrap_or(65536)],
             (false, _) => vec![self.size.unwrap_or(2)],
         };
@@ -154,6 +171,7 @@ impl Args {
             rx_depth: self.rx_depth,
             threads: self.threads,
             verify: self.verify,
+            manner: self.manner,
             transport: self.transport,
             timeout: self.timeout(),
         }

@@ -12,6 +12,7 @@ mod conductor;
 mod info;
 mod local;
 mod loops;
+mod manner;
 mod measure;
 mod pattern;
 mod plan;

@@ -25,6 +25,11 @@ impl Pattern {
         rest.copy_from_slice(&words()[..rest.len()]);
     }
 
+    /// The first eight bytes of the pattern of `iteration`, as a number.
+    pub fn word(&self, iteration: u64) -> u64 {
+        u64::from_ne_bytes(self.words(iteration)())
+    }
+
     /// Checks every byte, and names the first that is wrong.
     pub fn check(&self, iteration: u64, bytes: &[u8]) -> anyhow::Result<()> {
         let mut words = self.words(iteration);

@@ -8,8 +8,11 @@ use serde::{Deserialize, Serialize};
 use weftline::{MAX_CONTEXTS, Transport};
 
 use crate::loops::{Operation, Test};
+use crate::manner::Manner;
 use crate::measure::{Metric, Quota};
 
+/// The bytes of an atomic.
+pub const ATOMIC_SIZE: usize = 8;
 const MIB: usize = 1 << 20;
 /// A side's buffers cycle through about this many bytes, so that they stay in the cache.
 const FOOTPRINT: usize = 2 * MIB;
@@ -55,6 +58,7 @@ pub struct Plan {
     pub rx_depth: Option<usize>,
     pub threads: usize,
     pub verify: bool,
+    pub manner: Manner,
     pub transport: Wire,
     pub timeout: Duration,
 }
@@ -68,9 +72,10 @@ pub struct Step {
     pub quota: Quota,
     /// How many operations may be in flight.
     pub tx_depth: usize,
-    /// How many receives stay posted: none in a test of RMA.
+    /// How many receives stay posted: none in a test without messages.
     pub rx_depth: usize,
     pub verify: bool,
+    pub manner: Manner,
 }
 
 /// The sizes of `-a`.
@@ -79,8 +84,32 @@ pub fn all_sizes() -> Vec<usize> {
 }
 
 impl Plan {
-    /// Checks that every parameter is in range.
-    pub fn check(&self) -> Result<()> {
+    /// Checks that every parameter is in range and applies to the test, and fills in its manner.
+    pub fn check(&self, test: &Test) -> Result<Manner> {
+        self.check_ranges()?;
+        let (name, manner) = (test.name, self.manner.settle(test)?);
+        ensure!(
+            self.tx_depth.is_none() || test.metric == Metric::Bandwidth,
+            "--tx-depth does not apply to {name}, which has one operation in flight; drop it"
+        );
+        ensure!(
+            self.rx_depth.is_none() || test.sends_messages() || manner.flushes(),
+            "--rx-depth does not apply to {name}, which posts no receives; drop it"
+        );
+        ensure!(
+            test.operation != Operation::Atomic || self.sizes == [ATOMIC_SIZE],
+            "{name} works on {ATOMIC_SIZE} bytes; drop --size and --all"
+        );
+        if let Some(flag) = manner.nic_flag() {
+            ensure!(
+                self.transport == Wire::Verbs,
+                "{flag} needs verbs; drop it, or --transport tcp"
+            );
+        }
+        Ok(manner)
+    }
+
+    fn check_ranges(&self) -> Result<()> {
         let within = |name: &str, value: u64, most: u64| {
             ensure!((1..=most).contains(&value), "{name} must be from 1 to {most}, not {value}");
             Ok(())
@@ -103,9 +132,10 @@ impl Plan {
 
     /// Checks a plan, and that one side of it fits in half of a host's `memory` bytes.
     pub fn steps(&self, memory: u64) -> Result<Vec<Step>> {
-        self.check()?;
         let test = Test::named(&self.test).context("this weft has no such test; upgrade it")?;
-        let steps: Vec<Step> = self.sizes.iter().map(|&size| self.step(test, size)).collect();
+        let manner = self.check(test)?;
+        let steps: Vec<Step> =
+            self.sizes.iter().map(|&size| self.step(test, manner, size)).collect();
         let most = steps.iter().map(Step::memory).max().unwrap_or(0);
         let need = most.saturating_mul(self.threads as u64);
         ensure!(
@@ -118,7 +148,7 @@ impl Plan {
         Ok(steps)
     }
 
-    fn step(&self, test: &'static Test, size: usize) -> Step {
+    fn step(&self, test: &'static Test, manner: Manner, size: usize) -> Step {
         let fit = |most: usize, bytes: usize| (bytes / size).clamp(2, most);
         let own_buffers = self.verify || test.operation == Operation::Read;
         let (tx_depth, rx_footprint) = match test.metric {
@@ -130,14 +160,24 @@ impl Plan {
         };
         let rx_depth = match test.operation {
             Operation::Send | Operation::Tag => self.rx_depth.unwrap_or(fit(512, rx_footprint)),
-            Operation::Write | Operation::Read => 0,
+            _ if manner.flushes() => self.rx_depth.unwrap_or(512),
+            _ => 0,
         };
         let warm_up = match self.quota {
             Quota::Count(count) => (count / 10).min(10_000),
             Quota::Time(_) => 1000,
         };
         let warm_up = Quota::Count(warm_up.min((WARM_UP_BYTES / size) as u64).max(1));
-        Step { test, size, warm_up, quota: self.quota, tx_depth, rx_depth, verify: self.verify }
+        Step {
+            test,
+            size,
+            warm_up,
+            quota: self.quota,
+            tx_depth,
+            rx_depth,
+            verify: self.verify,
+            manner,
+        }
     }
 }
 
@@ -145,7 +185,8 @@ impl Step {
     /// At least the bytes that one thread of either side allocates.
     fn memory(&self) -> u64 {
         let own_buffers = self.verify || self.test.operation == Operation::Read;
-        let buffers = if own_buffers { self.tx_depth } else { 1 } + self.rx_depth + 2;
+        let receives = if self.test.sends_messages() { self.rx_depth } else { 0 };
+        let buffers = if own_buffers { self.tx_depth } else { 1 } + receives + 2;
         let samples = match (self.test.metric, self.quota) {
             (Metric::Bandwidth, _) | (_, Quota::Time(_)) => 0,
             (_, Quota::Count(count)) => count * size_of::<u64>() as u64,
@@ -168,6 +209,7 @@ mod tests {
             rx_depth: None,
             threads: 1,
             verify: false,
+            manner: Manner::default(),
             transport: Wire::Auto,
             timeout: Duration::from_secs(10),
         }
@@ -185,7 +227,8 @@ mod tests {
     #[test]
     fn default_sizes_leave_room_in_8_mib_of_locked_memory() {
         for test in TESTS {
-            let plan = Plan { verify: true, ..plan(test.name, 65536) };
+            let size = if test.operation == Operation::Atomic { ATOMIC_SIZE } else { 65536 };
+            let plan = Plan { verify: true, ..plan(test.name, size) };
             assert!(plan.steps(u64::MAX).unwrap()[0].memory() < 5 << 20, "{}", test.name);
         }
     }

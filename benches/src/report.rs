@@ -9,6 +9,7 @@ use serde::Serialize;
 use weftline::{LinkInfo, Transport};
 use weftline_verbs::Library;
 
+use crate::manner::{Manner, spelling};
 use crate::measure::{Figures, Metric, Row};
 use crate::plan::{Plan, Step, Wire};
 use crate::terminal::{print, printable};
@@ -56,6 +57,8 @@ struct TestInfo {
     threads: usize,
     cores: Vec<usize>,
     verify: bool,
+    #[serde(flatten)]
+    manner: Manner,
 }
 
 #[derive(Serialize)]
@@ -83,6 +86,7 @@ impl Report {
             threads: plan.threads,
             cores: cores.to_vec(),
             verify: plan.verify,
+            manner: steps[0].manner,
             ..TestInfo::default()
         };
         Self { output, info, asked: plan.transport, steps: steps.to_vec(), rows: Vec::new() }
@@ -130,6 +134,11 @@ impl Report {
             ("Cores", Some(cores.join(","))),
             ("TX depth", self.depth(|step| step.tx_depth)),
             ("RX depth", self.depth(|step| step.rx_depth)),
+            ("Completion", spelling(info.manner.completion)),
+            ("Atomic type", spelling(info.manner.atomic_type)),
+            ("Atomic domain", spelling(info.manner.atomic_domain)),
+            ("Notify method", spelling(info.manner.notify_method)),
+            ("Counters", spelling(info.manner.counters)),
             ("Verify", info.verify.then(|| "every byte, which the figures include".to_owned())),
         ];
         let titles = self.line(self.columns());

@@ -20,6 +20,9 @@ use crate::worker::{Job, Seat, Worker};
 /// What a host is taken to have if the kernel does not say.
 const ASSUMED_MEMORY: u64 = 8 << 30;
 
+/// The deepest tx queue that the engine allows.
+const MAX_TX_DEPTH: usize = 1 << 16;
+
 /// What the two sides have settled, as one of them sees it.
 struct Agreement {
     is_client: bool,
@@ -118,7 +121,8 @@ fn open_endpoint(channel: &Channel, args: &Args, plan: &Plan) -> Result<Endpoint
     builder = builder.timeout(plan.timeout);
     if let Some(depth) = plan.tx_depth {
         // The queue must never be the limit, even with a control message in it.
-        builder = builder.tx_depth(depth + 1024);
+        let flushes = if plan.manner.flushes() { depth } else { 0 };
+        builder = builder.tx_depth((depth + flushes + 1024).min(MAX_TX_DEPTH));
     }
     if let Some(transport) = plan.transport.required() {
         builder = builder.transports([transport]);

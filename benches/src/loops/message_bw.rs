@@ -19,7 +19,7 @@ pub fn client(worker: &mut Worker, step: &Step) -> Result<Record> {
 
 impl Stream for Sender {
     #[inline]
-    fn try_post(&mut self, worker: &mut Worker, _is_last: bool) -> Result<bool> {
+    fn try_post(&mut self, worker: &mut Worker) -> Result<bool> {
         self.try_send(worker)
     }
 

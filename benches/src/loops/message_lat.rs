@@ -17,7 +17,7 @@ const DEPTH: usize = 2;
 pub fn client(worker: &mut Worker, step: &Step) -> Result<Record> {
     let (mut sender, mut inbox) = (Sender::new(worker, step, DEPTH)?, Inbox::open(worker, step)?);
     worker.barrier(None)?;
-    let mut reply = None;
+    let (mut reply, waits) = (None, step.manner.waits());
     let record = timing::trips(worker, step, |worker| {
         sender.send(worker)?;
         if let Some(done) = reply.take() {
@@ -30,7 +30,7 @@ pub fn client(worker: &mut Worker, step: &Step) -> Result<Record> {
             }
         }
         worker.progressed();
-        Ok(())
+        if waits { sender.drain(worker) } else { Ok(()) }
     })?;
     if let Some(done) = reply {
         inbox.recycle(worker, done)?;
@@ -44,11 +44,15 @@ pub fn server(worker: &mut Worker, step: &Step) -> Result<()> {
     let (mut sender, mut inbox) = (Sender::new(worker, step, DEPTH)?, Inbox::open(worker, step)?);
     worker.barrier(None)?;
     worker.arrive(None);
+    let waits = step.manner.waits();
     while !worker.is_lifted() {
         if worker.poll()? {
             if let Some(done) = worker.context.take_rx() {
                 sender.send(worker)?;
                 inbox.recycle(worker, done)?;
+                if waits {
+                    sender.drain(worker)?;
+                }
             }
             sender.reap(worker)?;
         }

@@ -5,14 +5,18 @@
 //! measures and reaches a second barrier, while the server serves until that one lifts. So a server
 //! never needs to know how long the client will go on.
 
+mod atomic;
 mod message_bw;
 mod message_lat;
+mod notify_bw;
+mod notify_lat;
 mod read_bw;
 mod read_lat;
 mod write_bw;
 mod write_lat;
 
 mod inbox;
+mod notifier;
 mod question;
 mod reader;
 mod sender;
@@ -33,6 +37,8 @@ pub enum Operation {
     Tag,
     Write,
     Read,
+    Atomic,
+    Notify,
 }
 
 type Loop<T> = fn(&mut Worker<'_>, &Step) -> Result<T>;
@@ -52,7 +58,7 @@ pub struct Test {
 /// Every test.
 pub const TESTS: &[Test] = {
     use Metric::{Bandwidth, HalfRoundTrip, RoundTrip};
-    use Operation::{Read, Send, Tag, Write};
+    use Operation::{Atomic, Notify, Read, Send, Tag, Write};
     &[
         Test::new("send_lat", Send, HalfRoundTrip, 1000, message_lat::client, message_lat::server),
         Test::new("send_bw", Send, Bandwidth, 1000, message_bw::client, message_bw::server),
@@ -62,6 +68,17 @@ pub const TESTS: &[Test] = {
         Test::new("write_bw", Write, Bandwidth, 5000, write_bw::client, write_bw::server),
         Test::new("read_lat", Read, RoundTrip, 1000, read_lat::client, reader::serve),
         Test::new("read_bw", Read, Bandwidth, 1000, read_bw::client, reader::serve),
+        Test::new("atomic_lat", Atomic, RoundTrip, 1000, atomic::latency, atomic::serve),
+        Test::new("atomic_bw", Atomic, Bandwidth, 1000, atomic::bandwidth, atomic::serve),
+        Test::new(
+            "notify_lat",
+            Notify,
+            HalfRoundTrip,
+            1000,
+            notify_lat::client,
+            notify_lat::server,
+        ),
+        Test::new("notify_bw", Notify, Bandwidth, 1000, notify_bw::client, notify_bw::server),
     ]
 };
 
@@ -75,6 +92,11 @@ impl Test {
         server: Loop<()>,
     ) -> Self {
         Self { name, operation, metric, iterations, client, server }
+    }
+
+    /// Whether its bytes go into receives, rather than a window.
+    pub fn sends_messages(&self) -> bool {
+        matches!(self.operation, Operation::Send | Operation::Tag)
     }
 
     pub fn named(name: &str) -> Option<&'static Self> {

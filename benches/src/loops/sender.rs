@@ -1,4 +1,4 @@
-//! Sends a test's messages: injected up to the eager limit, and from a [`Source`] above it.
+//! Sends a test's messages: injected where their size and level allow, else from a [`Source`].
 
 use anyhow::Result;
 use weftline::{EAGER_LIMIT, ErrorKind, Level, SendOp, Tag};
@@ -22,6 +22,7 @@ enum Bytes {
 pub struct Sender {
     bytes: Bytes,
     tag: Option<Tag>,
+    level: Level,
     pattern: Option<Pattern>,
     /// How many messages have been accepted.
     pub sent: u64,
@@ -30,10 +31,16 @@ pub struct Sender {
 impl Sender {
     pub fn new(worker: &Worker, step: &Step, depth: usize) -> Result<Self> {
         let bytes = match step.size {
-            ..=EAGER_LIMIT => Bytes::Injected(vec![0; step.size]),
+            ..=EAGER_LIMIT if !step.manner.waits() => Bytes::Injected(vec![0; step.size]),
             _ => Bytes::Lent(Source::new(worker, step.size, depth, step.verify)?),
         };
-        Ok(Self { bytes, tag: tag_of(step), pattern: worker.own_pattern(step), sent: 0 })
+        Ok(Self {
+            bytes,
+            tag: tag_of(step),
+            level: step.manner.level(),
+            pattern: worker.own_pattern(step),
+            sent: 0,
+        })
     }
 
     /// Posts the next message, unless there is no room for it until after a poll.
@@ -51,7 +58,7 @@ impl Sender {
                 was_injected(tagged(context.inject(partner, bytes), tag).post())?
             }
             Bytes::Lent(source) => source.try_post(fill, |payload| {
-                tagged(context.send(partner, payload), tag).level(Level::Inject).post()
+                tagged(context.send(partner, payload), tag).level(self.level).post()
             })?,
         };
         self.sent += u64::from(accepted);

@@ -5,7 +5,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result};
-use weftline::{RemoteWindow, Rights, Window};
+use weftline::{RemoteWindow, Window, WindowOptions};
 
 use crate::pattern::Pattern;
 use crate::plan::Step;
@@ -38,11 +38,19 @@ pub struct Slots {
 }
 
 impl Slots {
-    pub fn open(worker: &mut Worker, step: &Step, rights: Rights) -> Result<Self> {
+    pub fn open(
+        worker: &mut Worker,
+        step: &Step,
+        options: impl Into<WindowOptions>,
+    ) -> Result<Self> {
         let layout = Layout::of(step);
         let memory = worker.context.allocate(layout.slots as usize * step.size)?;
         let copy = vec![0; if step.verify { step.size } else { 0 }];
-        Ok(Self { layout, window: worker.context.window(&memory, rights)?, copy })
+        Ok(Self { layout, window: worker.context.window(&memory, options)?, copy })
+    }
+
+    pub fn window(&self) -> &Window {
+        &self.window
     }
 
     /// The note from which the partner can [`attach`].
@@ -62,6 +70,12 @@ impl Slots {
     pub fn fill(&mut self, pattern: &Pattern, iteration: u64) -> Result<()> {
         pattern.fill(iteration, &mut self.copy);
         Ok(self.window.memory().write(self.layout.offset(iteration) as usize, &self.copy)?)
+    }
+
+    /// Checks an iteration's slot as it is now.
+    pub fn check(&mut self, pattern: &Pattern, iteration: u64) -> Result<()> {
+        self.window.memory().read(self.layout.offset(iteration) as usize, &mut self.copy)?;
+        pattern.check(iteration, &self.copy)
     }
 
     /// Checks the first `len` bytes of an iteration's slot. A write's bytes land in any order, and

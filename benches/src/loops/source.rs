@@ -1,7 +1,7 @@
 //! The bytes that sends and writes carry, and the count of those in flight.
 
 use anyhow::Result;
-use weftline::{Buffer, Payload, Refused, Request, SharedBuffer};
+use weftline::{Buffer, ErrorKind, Kind, Payload, Refused, Request, SharedBuffer};
 
 use crate::worker::Worker;
 
@@ -11,6 +11,9 @@ pub struct Source {
     spare: Vec<Buffer>,
     depth: usize,
     in_flight: usize,
+    flushing: usize,
+    /// How many flushes have completed.
+    pub flushed: u64,
 }
 
 impl Source {
@@ -18,7 +21,7 @@ impl Source {
     pub fn new(worker: &Worker, size: usize, depth: usize, distinct: bool) -> Result<Self> {
         let mut spare = buffers(worker, if distinct { depth } else { 1 }, size)?;
         let shared = spare.pop_if(|_| !distinct).map(SharedBuffer::new);
-        Ok(Self { shared, spare, depth, in_flight: 0 })
+        Ok(Self { shared, spare, depth, in_flight: 0, flushing: 0, flushed: 0 })
     }
 
     /// Posts one operation, unless the depth is reached or the engine is full. `prepare` is given
@@ -51,13 +54,32 @@ impl Source {
         Ok(true)
     }
 
+    /// Posts a flush of everything so far, and polls first if it must.
+    #[inline]
+    pub fn flush(&mut self, worker: &mut Worker) -> Result<()> {
+        while let Err(error) = worker.context.flush(worker.partner.peer()) {
+            if error.kind() != ErrorKind::Full {
+                return Err(error.into());
+            }
+            worker.poll()?;
+            self.reap(worker)?;
+        }
+        self.flushing += 1;
+        Ok(())
+    }
+
     /// Takes every completion of the tx half that is ready.
     #[inline]
     pub fn reap(&mut self, worker: &mut Worker) -> Result<()> {
         while let Some(done) = worker.context.take_tx() {
             done.result?;
-            self.spare.extend(done.buffer);
-            self.in_flight -= 1;
+            if done.kind == Kind::Flush {
+                self.flushing -= 1;
+                self.flushed += 1;
+            } else {
+                self.spare.extend(done.buffer);
+                self.in_flight -= 1;
+            }
             worker.progressed();
         }
         Ok(())
@@ -65,7 +87,10 @@ impl Source {
 
     /// Waits until nothing is in flight.
     pub fn drain(&mut self, worker: &mut Worker) -> Result<()> {
-        worker.wait(|worker| self.reap(worker).map(|()| (self.in_flight == 0).then_some(())))
+        worker.wait(|worker| {
+            self.reap(worker)?;
+            Ok((self.in_flight + self.flushing == 0).then_some(()))
+        })
     }
 }
 

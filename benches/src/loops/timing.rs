@@ -29,7 +29,7 @@ pub fn trips(
 /// The client's end of a bandwidth test.
 pub trait Stream {
     /// Posts the next operation, unless there is no room for it until after a poll.
-    fn try_post(&mut self, worker: &mut Worker, is_last: bool) -> Result<bool>;
+    fn try_post(&mut self, worker: &mut Worker) -> Result<bool>;
 
     /// Takes every completion that is ready.
     fn reap(&mut self, worker: &mut Worker) -> Result<()>;
@@ -56,7 +56,7 @@ fn pump(worker: &mut Worker, step: &Step, quota: Quota, stream: &mut impl Stream
     let (mut posted, mut next_reading) = (0, stride);
     while posted < limit {
         let (before, burst_end) = (posted, limit.min(posted + step.tx_depth as u64));
-        while posted < burst_end && stream.try_post(worker, posted + 1 == limit)? {
+        while posted < burst_end && stream.try_post(worker)? {
             posted += 1;
         }
         if posted > before {
@@ -70,8 +70,7 @@ fn pump(worker: &mut Worker, step: &Step, quota: Quota, stream: &mut impl Stream
             meter.mark(now, posted);
             next_reading = posted + stride;
             if end.is_some_and(|end| now >= end) {
-                // One more, which is told that it is the last.
-                limit = limit.min(posted + 1);
+                limit = posted;
             }
         }
     }

@@ -1,5 +1,4 @@
-//! `write_bw`: a stream of writes. The last is at the `Transmit` level, and writes of one size share
-//! one ordered path, so its completion means that the server's host has them all.
+//! `write_bw`: a stream of writes, which ends when a flush says that all are in the server's memory.
 //!
 //! With `--verify` the writes go in rounds: the client fills every slot, and the server checks each.
 
@@ -20,6 +19,7 @@ struct Writer {
     window: RemoteWindow,
     layout: Layout,
     pattern: Option<Pattern>,
+    level: Level,
     posted: u64,
     /// The server has checked the iterations below this one.
     checked: u64,
@@ -29,8 +29,8 @@ pub fn client(worker: &mut Worker, step: &Step) -> Result<Record> {
     let source = Source::new(worker, step.size, step.tx_depth, step.verify)?;
     let key = worker.barrier(None)?;
     let (window, pattern) = (slots::attach(worker, key)?, worker.own_pattern(step));
-    let layout = Layout::of(step);
-    let mut writer = Writer { source, window, layout, pattern, posted: 0, checked: 0 };
+    let (layout, level) = (Layout::of(step), step.manner.level());
+    let mut writer = Writer { source, window, layout, pattern, level, posted: 0, checked: 0 };
     let record = timing::stream(worker, step, &mut writer)?;
     worker.context.detach(window)?;
     Ok(record)
@@ -38,19 +38,14 @@ pub fn client(worker: &mut Worker, step: &Step) -> Result<Record> {
 
 impl Stream for Writer {
     #[inline]
-    fn try_post(&mut self, worker: &mut Worker, is_last: bool) -> Result<bool> {
-        let mut level = if is_last { Level::Transmit } else { Level::Inject };
-        if self.pattern.is_some() {
-            if self.posted == self.checked + self.layout.slots {
-                self.confirm(worker)?;
-            }
-            // The server should not start to check while a write is still on its way.
-            level = Level::Transmit;
+    fn try_post(&mut self, worker: &mut Worker) -> Result<bool> {
+        if self.pattern.is_some() && self.posted == self.checked + self.layout.slots {
+            self.confirm(worker)?;
         }
         let offset = self.layout.offset(self.posted);
         let accepted = self.source.try_post(
             |bytes| self.pattern.iter().for_each(|pattern| pattern.fill(self.posted, bytes)),
-            |payload| worker.context.write(self.window, offset, payload).level(level).post(),
+            |payload| worker.context.write(self.window, offset, payload).level(self.level).post(),
         )?;
         self.posted += u64::from(accepted);
         Ok(accepted)
@@ -62,6 +57,7 @@ impl Stream for Writer {
     }
 
     fn confirm(&mut self, worker: &mut Worker) -> Result<()> {
+        self.source.flush(worker)?;
         self.source.drain(worker)?;
         if self.pattern.is_some() {
             question::ask(worker, self.posted)?;
@@ -81,7 +77,8 @@ pub fn server(worker: &mut Worker, step: &Step) -> Result<()> {
         let round = written.checked_sub(checked);
         ensure!(round.is_some_and(|len| len <= slots.layout.slots), "a round overran the window");
         for iteration in checked..written {
-            slots.expect(worker, pattern, iteration, step.size)?;
+            slots.check(pattern, iteration)?;
+            worker.progressed();
         }
         checked = written;
         Ok(())

@@ -15,23 +15,26 @@ use crate::worker::Worker;
 const DEPTH: usize = 2;
 
 pub fn client(worker: &mut Worker, step: &Step) -> Result<Record> {
-    let mut side = Side::open(worker, step)?;
+    let (mut side, waits) = (Side::open(worker, step)?, step.manner.waits());
     let record = timing::trips(worker, step, |worker| {
         side.write(worker)?;
         while !side.poll(worker)? {}
         worker.progressed();
-        Ok(())
+        if waits { side.source.drain(worker) } else { Ok(()) }
     })?;
     side.close(worker)?;
     Ok(record)
 }
 
 pub fn server(worker: &mut Worker, step: &Step) -> Result<()> {
-    let mut side = Side::open(worker, step)?;
+    let (mut side, waits) = (Side::open(worker, step)?, step.manner.waits());
     worker.arrive(None);
     while !worker.is_lifted() {
         if side.poll(worker)? {
             side.write(worker)?;
+            if waits {
+                side.source.drain(worker)?;
+            }
         }
     }
     side.close(worker)
@@ -47,6 +50,7 @@ struct Side {
     source: Source,
     own: Slots,
     remote: RemoteWindow,
+    level: Level,
     /// The offset of the marker. A pattern fills the bytes before it.
     last: usize,
     own_pattern: Option<Pattern>,
@@ -64,6 +68,7 @@ impl Side {
             source,
             own,
             remote: slots::attach(worker, key)?,
+            level: step.manner.level(),
             last: step.size - 1,
             own_pattern: worker.own_pattern(step),
             partner_pattern: worker.partner_pattern(step),
@@ -81,7 +86,7 @@ impl Side {
             bytes[self.last] = marker(self.written);
         };
         while !self.source.try_post(prepare, |payload| {
-            worker.context.write(self.remote, 0, payload).level(Level::Inject).post()
+            worker.context.write(self.remote, 0, payload).level(self.level).post()
         })? {
             worker.poll()?;
             self.source.reap(worker)?;

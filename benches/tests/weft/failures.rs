@@ -23,7 +23,7 @@ fn tell(port: u16, message: &serde_json::Value) -> TcpStream {
     let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
     let json = message.to_string();
     let len = (json.len() as u32).to_be_bytes();
-    stream.write_all(&[b"weft\0\0\0\x01", &len[..], json.as_bytes()].concat()).unwrap();
+    stream.write_all(&[b"weft\0\0\0\x02", &len[..], json.as_bytes()].concat()).unwrap();
     stream
 }
 
@@ -37,7 +37,7 @@ fn parent_of(process: &str) -> Option<u32> {
 #[test]
 fn a_killed_server_fails_its_client() {
     let _turn = turn();
-    for test in ["tag_lat", "send_bw", "write_lat", "read_bw"] {
+    for test in ["tag_lat", "send_bw", "write_lat", "read_bw", "atomic_lat", "notify_lat"] {
         let (server, client) = running(test, "");
         drop(server);
         client.wait().assert_failed(1, "the server at 127.0.0.1:");
@@ -112,12 +112,13 @@ fn a_server_refuses_a_plan_that_is_out_of_bounds() {
         ("threads", json!(0), "--threads must be"),
         ("sizes", json!([1_u64 << 40]), "more than half of this host's"),
         ("test", json!("\u{1b}[2J"), "name the same test"),
+        ("manner", json!({ "counters": "fixed" }), "--counters does not apply"),
         ("quota", json!(null), "makes no sense"),
     ];
     for (key, value, words) in cases {
         let mut plan = json!({
             "test": "tag_bw", "sizes": [8], "quota": { "count": 1 }, "threads": 1,
-            "verify": false, "transport": "tcp", "timeout": { "secs": 10, "nanos": 0 },
+            "verify": false, "manner": {}, "transport": "tcp", "timeout": { "secs": 10, "nanos": 0 },
         });
         plan[key] = value;
         let (server, port) = Weft::serve("tag_bw", "127.0.0.1");

@@ -1,10 +1,23 @@
 //! Runs the `weft` binary as its users do. Every socket is on loopback.
 
 mod failures;
+mod manners;
 mod process;
 mod runs;
 mod soft_roce;
 mod usage;
 
-const TESTS: [&str; 8] =
-    ["send_lat", "send_bw", "tag_lat", "tag_bw", "write_lat", "write_bw", "read_lat", "read_bw"];
+/// The tests that take any size.
+const TESTS: [&str; 10] = [
+    "send_lat",
+    "send_bw",
+    "tag_lat",
+    "tag_bw",
+    "write_lat",
+    "write_bw",
+    "read_lat",
+    "read_bw",
+    "notify_lat",
+    "notify_bw",
+];
+const ATOMIC_TESTS: [&str; 2] = ["atomic_lat", "atomic_bw"];

@@ -7,10 +7,10 @@ use socket2::{Domain, Socket, Type};
 use weftline_topology::Topology;
 use weftline_verbs::Library;
 
-use crate::TESTS;
 use crate::process::{Ended, Weft, turn};
+use crate::{ATOMIC_TESTS, TESTS};
 
-fn local(arguments: &str) -> Ended {
+pub fn local(arguments: &str) -> Ended {
     Weft::run(&format!("{arguments} --local --transport tcp --out_json"))
 }
 
@@ -40,8 +40,10 @@ fn every_test_verifies_at_every_size() {
 fn every_test_verifies_odd_sizes_at_shallow_depths() {
     let _turn = turn();
     for test in TESTS {
-        for (size, depths) in [(1, "-t 1 -r 1"), (8193, "-t 7 -r 3")] {
-            let json = local(&format!("{test} --verify -s {size} -n 300 {depths}")).json();
+        for (size, tx, rx) in [(1, "-t 1", "-r 1"), (8193, "-t 7", "-r 3")] {
+            let tx = if test.ends_with("bw") { tx } else { "" };
+            let rx = if test.starts_with("send") || test.starts_with("tag") { rx } else { "" };
+            let json = local(&format!("{test} --verify -s {size} -n 300 {tx} {rx}")).json();
             assert_eq!(json["results"]["n_iterations"], 300, "{test}");
         }
     }
@@ -50,7 +52,7 @@ fn every_test_verifies_odd_sizes_at_shallow_depths() {
 #[test]
 fn every_test_runs_two_threads_a_side() {
     let _turn = turn();
-    for test in TESTS {
+    for test in TESTS.iter().chain(&ATOMIC_TESTS) {
         let json = local(&format!("{test} --verify --threads 2 -n 20")).json();
         assert_eq!(json["results"]["n_iterations"], 40, "{test}");
         assert_eq!(json["test_info"]["cores"].as_array().unwrap().len(), 2, "{test}");
@@ -60,7 +62,7 @@ fn every_test_runs_two_threads_a_side() {
 #[test]
 fn every_test_runs_for_a_duration() {
     let _turn = turn();
-    for test in TESTS {
+    for test in TESTS.iter().chain(&ATOMIC_TESTS) {
         let json = local(&format!("{test} -D 0.1")).json();
         assert!(json["results"]["n_iterations"].as_u64().unwrap() > 0, "{test}");
     }

@@ -1,7 +1,7 @@
 //! The command line, and `info`.
 
-use crate::TESTS;
 use crate::process::Weft;
+use crate::{ATOMIC_TESTS, TESTS};
 
 #[test]
 fn bad_usage_exits_with_2_and_one_line() {
@@ -25,6 +25,25 @@ fn bad_usage_exits_with_2_and_one_line() {
         ("tag_lat --local --cores 3-1", "--cores"),
         ("tag_lat --local --cores 0", "two CPUs"),
         ("tag_lat -p 0 127.0.0.1", "port"),
+        ("tag_lat --local -t 4", "--tx-depth does not apply to tag_lat"),
+        ("notify_bw --local -r 4", "--rx-depth does not apply to notify_bw"),
+        ("tag_lat --local --completion soon", "delivery"),
+        ("read_bw --local --completion inject", "--completion does not apply to read_bw"),
+        ("atomic_lat --local --completion delivery", "--completion does not apply to atomic_lat"),
+        ("write_bw --local --completion match", "match does not apply to write_bw"),
+        ("notify_lat --local --completion match", "match does not apply to notify_lat"),
+        ("atomic_lat --local -s 4", "8 bytes"),
+        ("atomic_bw --local -a", "8 bytes"),
+        ("atomic_bw --local -A XOR", "CMP_AND_SWAP"),
+        ("atomic_bw --local --atomics nic --transport tcp", "--atomics nic needs verbs"),
+        ("write_lat --local -A CMP_AND_SWAP", "-A does not apply"),
+        ("notify_lat --local --atomics cpu", "--atomics does not apply"),
+        ("write_bw --local --notify-method poll", "--notify-method does not apply"),
+        ("atomic_bw --local --counters fixed", "--counters does not apply"),
+        ("notify_bw --local --notify-method nic --transport tcp", "nic needs verbs"),
+        ("notify_bw --local --notify-method flush-send --counters fixed", "drop --counters"),
+        ("notify_bw --local --notify-method flush-send --completion delivery", "drop --completion"),
+        ("info --completion match", "runs no test"),
         ("info --local", "no peer"),
     ];
     for (arguments, words) in cases {
@@ -38,7 +57,11 @@ fn bad_usage_exits_with_2_and_one_line() {
 fn help_names_every_test() {
     let ended = Weft::run("--help");
     assert_eq!(ended.status, Some(0));
-    assert!(TESTS.iter().all(|test| ended.stdout.contains(test)), "{}", ended.stdout);
+    assert!(
+        TESTS.iter().chain(&ATOMIC_TESTS).all(|test| ended.stdout.contains(test)),
+        "{}",
+        ended.stdout
+    );
 }
 
 #[test]
