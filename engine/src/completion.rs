@@ -86,10 +86,14 @@ pub struct Completion {
     /// The immediate data of a received message, or of a peer's access.
     pub immediate: Option<u64>,
     /// The offset of an event, or the bits that an atomic fetched.
-    pub(crate) word: Option<u64>,
+    pub(crate) word: u64,
+    pub(crate) has_fetched: bool,
     /// The operation's own buffer, at the length that it was posted with.
     pub buffer: Option<Buffer>,
 }
+
+// Anything larger is moved by a call to `memcpy`, several times a message.
+const _: () = assert!(size_of::<Completion>() <= 128);
 
 impl Completion {
     #[inline]
@@ -103,7 +107,8 @@ impl Completion {
             source: None,
             tag: None,
             immediate: None,
-            word: None,
+            word: 0,
+            has_fetched: false,
             buffer: None,
         }
     }
@@ -117,14 +122,14 @@ impl Completion {
     /// For an event at a target, where in the window the access began.
     #[inline]
     pub fn offset(&self) -> Option<u64> {
-        self.word.filter(|_| self.kind.is_event())
+        self.kind.is_event().then_some(self.word)
     }
 
     /// The old value that a fetching atomic found, or the operation's error.
     #[inline]
     pub fn fetched<T: Number>(&self) -> Result<T> {
         self.result.clone()?;
-        let bits = self.word.filter(|_| self.kind == Kind::Atomic && self.len == size_of::<T>());
+        let bits = (self.has_fetched && self.len == size_of::<T>()).then_some(self.word);
         bits.map(T::with_bits)
             .ok_or_else(|| Error::invalid("the operation did not fetch a number of that size"))
     }

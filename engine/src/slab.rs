@@ -27,9 +27,23 @@ impl<T> Slab<T> {
 
     #[inline]
     pub(crate) fn insert(&mut self, value: T) -> u32 {
+        self.insert_with(|| value)
+    }
+
+    /// Lets a large value be built in its place.
+    #[inline(always)]
+    pub(crate) fn insert_with(&mut self, make: impl FnOnce() -> T) -> u32 {
         let index = self.free.pop().unwrap_or_else(|| self.grow());
-        self.entries[index as usize] = Some(value);
+        self.entries[index as usize].get_or_insert_with(make);
         index
+    }
+
+    /// Drops a value in its place.
+    #[inline]
+    pub(crate) fn discard(&mut self, index: u32) {
+        debug_assert!(self.get(index).is_some());
+        self.free.push(index);
+        self.entries[index as usize] = None;
     }
 
     #[cold]

@@ -77,7 +77,7 @@ impl Protocol {
         self.remote_windows[handle.index].users += 1;
         let (retraded, started, range, within, emitted, asked, filled, error) = Default::default();
         let window = handle.index;
-        let job = self.jobs.insert(Job {
+        let job = self.jobs.insert_with(|| Job {
             access,
             window,
             plan,
@@ -98,7 +98,7 @@ impl Protocol {
     }
 
     /// The link, the plan if the terms allow one yet, and whether an event has been paid for.
-    #[inline]
+    #[inline(always)]
     #[expect(clippy::type_complexity, reason = "the three are named above")]
     fn admit_access(
         &mut self,

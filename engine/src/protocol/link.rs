@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::credit::Account;
 use super::fence::{Mark, Share};
 use super::wire::{Frame, Note};
+use crate::error::Cause;
 use crate::mailbox::Ticket;
 use crate::wires::{Wire, Wires};
 use crate::{Error, ErrorKind, Level, LinkInfo, Memory, Result, Target};
@@ -196,12 +197,15 @@ impl Link {
     /// Takes holding credit for a new post, unless older ones are still waiting for theirs.
     #[inline]
     pub(super) fn spend(&mut self, cost: usize) -> Result<()> {
-        const NO_CREDIT: Error = Error::fixed(&(
+        static NO_CREDIT: Cause = Cause::fixed(
             ErrorKind::Full,
             "the receiver has given no more credit; poll and try again, and check that it receives",
-        ));
-        self.credit =
-            self.credit.checked_sub(cost).filter(|_| self.unpaid == 0).ok_or(NO_CREDIT)?;
+        );
+        self.credit = self
+            .credit
+            .checked_sub(cost)
+            .filter(|_| self.unpaid == 0)
+            .ok_or_else(|| Error::fixed(&NO_CREDIT))?;
         Ok(())
     }
 

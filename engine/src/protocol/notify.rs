@@ -39,7 +39,7 @@ impl Protocol {
             len: note.len as usize,
             source: Some(self.links[id].target),
             immediate: event.immediate,
-            word: Some(event.offset),
+            word: event.offset,
             ..Completion::new(
                 Request { index: UNKEPT - 1, serial: 0 },
                 served.options.user,
@@ -70,11 +70,10 @@ impl Protocol {
     /// The rx half's oldest completion. An event holds credit until it is taken.
     #[inline]
     pub(crate) fn take_rx(&mut self) -> Option<Completion> {
-        let done = self.rx.take()?;
-        if done.kind.is_event() {
+        if self.rx.next_is_event() {
             let link = self.event_links.pop_front().expect("each event has an entry");
             self.discharge(link, credit::EVENT);
         }
-        Some(done)
+        self.rx.take()
     }
 }

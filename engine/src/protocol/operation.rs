@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use weftline_transport::{Action, LinkId};
 
+use super::access::Job;
 use super::fence::Mark;
 use super::link::Link;
 use super::plan::Verb;
@@ -103,7 +104,7 @@ impl Protocol {
         if self.ops.len() < self.shared.settings.tx_depth { Ok(()) } else { Err(self.tx.refusal()) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn accept(
         &mut self,
         link: LinkId,
@@ -116,7 +117,7 @@ impl Protocol {
         let (serial, len, awaits) = (self.next_serial(), payload.len(), Awaits::Start);
         let (lent, reported, holds_flushes, mark, refused) =
             (false, false, true, Mark::default(), false);
-        let op = Op {
+        let op = || Op {
             serial,
             link,
             task,
@@ -130,7 +131,7 @@ impl Protocol {
             mark,
             refused,
         };
-        Request { index: self.ops.insert(op), serial }
+        Request { index: self.ops.insert_with(op), serial }
     }
 
     /// The operation that a peer has named, if it may.
@@ -308,7 +309,8 @@ impl Protocol {
         } else {
             self.tx.push(Completion {
                 len,
-                word,
+                word: word.unwrap_or(0),
+                has_fetched: word.is_some(),
                 buffer,
                 ..Completion::new(request, user, kind, result)
             });
@@ -323,13 +325,16 @@ impl Protocol {
     pub(super) fn end(&mut self, index: u32, result: Result<()>) {
         self.report(index, result);
         self.stop_holding_flushes(index);
-        let Op { link: id, task, .. } = self.ops.remove(index);
-        if let Task::Access(job) = task {
-            let (job, link) = (self.jobs.remove(job), &mut self.links[id]);
-            link.accesses -= usize::from(job.started);
-            link.credit = link.credit.saturating_add(if job.paid { credit::EVENT } else { 0 });
-            self.leave_window(job.window, job.started);
+        let id = self.ops[index].link;
+        if let Task::Access(job) = self.ops[index].task {
+            let (Job { window, started, paid, .. }, link) = (&self.jobs[job], &mut self.links[id]);
+            let (window, started) = (*window, *started);
+            link.accesses -= usize::from(started);
+            link.credit = link.credit.saturating_add(if *paid { credit::EVENT } else { 0 });
+            self.jobs.discard(job);
+            self.leave_window(window, started);
         }
+        self.ops.discard(index);
         self.wake(id);
     }
 

@@ -79,7 +79,7 @@ fn refuse<T>(kind: ErrorKind, provisional: bool, text: std::fmt::Arguments) -> R
 
 impl Access {
     /// The plan for moving `len` bytes.
-    #[inline]
+    #[inline(always)]
     pub(super) fn plan(&self, len: usize, terms: &Terms, link: &Link) -> Result<Plan, Refusal> {
         let (touch, right) = self.verb.touch();
         if !Rights(terms.rights).contains(right) {

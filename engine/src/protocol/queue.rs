@@ -3,52 +3,46 @@
 
 use std::collections::VecDeque;
 
+use crate::error::Cause;
 use crate::{Completion, Error, ErrorKind, Request, Result};
 
-type Fixed = &'static (ErrorKind, &'static str);
+static NO_TX: Cause =
+    Cause::fixed(ErrorKind::Invalid, "this context has no tx half; raise tx_contexts");
+static NO_RX: Cause =
+    Cause::fixed(ErrorKind::Invalid, "this context has no rx half; raise rx_contexts");
+static TX_FULL: Cause = Cause::fixed(
+    ErrorKind::Full,
+    "the tx queue is full; poll and take completions, or raise tx_depth",
+);
+static RX_FULL: Cause = Cause::fixed(
+    ErrorKind::Full,
+    "the rx queue is full; poll and take completions, or raise rx_depth",
+);
 
 pub(crate) struct Queue {
     completions: VecDeque<Completion>,
     /// The places that no operation has reserved.
     free: usize,
-    refusal: Fixed,
+    refusal: &'static Cause,
 }
 
 impl Queue {
     /// A depth of zero means that the context lacks this half.
     pub(super) fn tx(depth: usize) -> Self {
-        Self::new(
-            depth,
-            match depth {
-                0 => &(ErrorKind::Invalid, "this context has no tx half; raise tx_contexts"),
-                _ => &(
-                    ErrorKind::Full,
-                    "the tx queue is full; poll and take completions, or raise tx_depth",
-                ),
-            },
-        )
+        Self::new(depth, if depth == 0 { &NO_TX } else { &TX_FULL })
     }
 
     pub(super) fn rx(depth: usize) -> Self {
-        Self::new(
-            depth,
-            match depth {
-                0 => &(ErrorKind::Invalid, "this context has no rx half; raise rx_contexts"),
-                _ => &(
-                    ErrorKind::Full,
-                    "the rx queue is full; poll and take completions, or raise rx_depth",
-                ),
-            },
-        )
+        Self::new(depth, if depth == 0 { &NO_RX } else { &RX_FULL })
     }
 
-    fn new(depth: usize, refusal: Fixed) -> Self {
+    fn new(depth: usize, refusal: &'static Cause) -> Self {
         Self { completions: VecDeque::with_capacity(depth.min(1024)), free: depth, refusal }
     }
 
     /// Fails if the context lacks this half.
     pub(super) fn check_present(&self) -> Result<()> {
-        if self.refusal.0 == ErrorKind::Invalid { Err(self.refusal()) } else { Ok(()) }
+        Some(self.refusal()).filter(|error| error.kind() == ErrorKind::Invalid).map_or(Ok(()), Err)
     }
 
     pub(super) fn refusal(&self) -> Error {
@@ -71,7 +65,7 @@ impl Queue {
         self.free += 1;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, completion: Completion) {
         self.completions.push_back(completion);
     }
@@ -82,8 +76,14 @@ impl Queue {
     }
 
     #[inline]
+    pub(super) fn next_is_event(&self) -> bool {
+        self.completions.front().is_some_and(|done| done.kind.is_event())
+    }
+
+    #[inline]
     pub(crate) fn take(&mut self) -> Option<Completion> {
-        self.completions.pop_front().inspect(|done| self.free += usize::from(!done.kind.is_event()))
+        self.free += usize::from(!self.completions.front()?.kind.is_event());
+        self.completions.pop_front()
     }
 
     pub(crate) fn take_request(&mut self, request: Request) -> Option<Completion> {

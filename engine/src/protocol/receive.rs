@@ -5,6 +5,7 @@ use weftline_transport::{LinkId, Remote};
 use super::link::Reply;
 use super::wire::{Frame, Header};
 use super::{Protocol, Violation, credit};
+use crate::error::Cause;
 use crate::wires::Wires;
 use crate::{
     Claim, Completion, EAGER_LIMIT, Envelope, Error, ErrorKind, Filter, Kind, Payload, Peer,
@@ -79,8 +80,8 @@ impl Protocol {
         };
         self.rx.reserve();
         let serial = self.next_serial();
-        let receive = Receive { serial, user, payload, stage: Stage::Posted(filter) };
-        let index = self.receives.insert(receive);
+        let receive = || Receive { serial, user, payload, stage: Stage::Posted(filter) };
+        let index = self.receives.insert_with(receive);
         match held {
             None => self.posted.insert(index, filter),
             Some(held) => {
@@ -143,8 +144,8 @@ impl Protocol {
             return false;
         };
         self.posted.remove(request.index - RX, filter);
-        let cancelled = Error::fixed(&(ErrorKind::Cancelled, "the receive was cancelled"));
-        self.fail_receive(request.index - RX, cancelled, None);
+        static CANCELLED: Cause = Cause::fixed(ErrorKind::Cancelled, "the receive was cancelled");
+        self.fail_receive(request.index - RX, Error::fixed(&CANCELLED), None);
         true
     }
 
@@ -211,7 +212,7 @@ impl Protocol {
 
     #[inline]
     fn hold(&mut self, id: LinkId, envelope: Envelope, body: Body) {
-        let index = self.held.insert(Held { envelope, body, link: Some(id), claim: None });
+        let index = self.held.insert_with(|| Held { envelope, body, link: Some(id), claim: None });
         self.unexpected.insert(index, envelope.source.peer, envelope.tag);
     }
 
@@ -283,13 +284,16 @@ impl Protocol {
         len: usize,
         envelope: Option<Envelope>,
     ) {
-        let Receive { serial, user, payload, .. } = self.receives.remove(index);
+        let receive = &mut self.receives[index];
+        let (serial, user, buffer) =
+            (receive.serial, receive.user, std::mem::take(&mut receive.payload).into_buffer());
+        self.receives.discard(index);
         self.rx.push(Completion {
             len,
             source: envelope.map(|envelope| envelope.source),
             tag: envelope.and_then(|envelope| envelope.tag),
             immediate: envelope.and_then(|envelope| envelope.immediate),
-            buffer: payload.into_buffer(),
+            buffer,
             ..Completion::new(Request { index: RX | index, serial }, user, Kind::Recv, result)
         });
     }

@@ -1,7 +1,12 @@
 //! Errors: a kind for programs, and one sentence for people.
 
+#[allow(unsafe_code)]
+mod cause;
+
 use std::fmt;
-use std::sync::Arc;
+
+pub(crate) use cause::Cause;
+use cause::Handle;
 
 use crate::Buffer;
 
@@ -43,23 +48,18 @@ pub enum ErrorKind {
 
 /// An error. Its text names the cause and, where there is one, the remedy.
 #[derive(Clone)]
-pub struct Error(Repr);
-
-#[derive(Clone)]
-enum Repr {
-    /// For errors that steady traffic can meet, which must not allocate.
-    Fixed(&'static (ErrorKind, &'static str)),
-    Written(Arc<(ErrorKind, String)>),
-}
+pub struct Error(Handle);
 
 impl Error {
-    pub(crate) const fn fixed(error: &'static (ErrorKind, &'static str)) -> Self {
-        Self(Repr::Fixed(error))
+    /// For errors that steady traffic can meet, which must not allocate.
+    #[inline]
+    pub(crate) fn fixed(cause: &'static Cause) -> Self {
+        Self(Handle::fixed(cause))
     }
 
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl ToString) -> Self {
-        Self(Repr::Written(Arc::new((kind, text.to_string()))))
+        Self(Handle::counted(kind, text.to_string()))
     }
 
     #[cold]
@@ -75,19 +75,13 @@ impl Error {
     /// What kind of error it is.
     #[inline]
     pub fn kind(&self) -> ErrorKind {
-        match &self.0 {
-            Repr::Fixed(error) => error.0,
-            Repr::Written(error) => error.0,
-        }
+        self.0.get().kind
     }
 }
 
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match &self.0 {
-            Repr::Fixed(error) => error.1,
-            Repr::Written(error) => &error.1,
-        })
+        f.write_str(self.0.get().text())
     }
 }
 
