@@ -37,13 +37,15 @@ pub fn announced_len(bytes: &[u8]) -> Result<Option<usize>, BadLength> {
     }
 }
 
-/// Hands each whole frame in `bytes` to `deliver`, and returns the incomplete rest.
+/// Hands whole frames in `bytes` to `deliver`, for as long as it asks for more, and returns the rest.
 #[inline]
-pub fn split(mut bytes: &[u8], mut deliver: impl FnMut(&[u8])) -> Result<&[u8], BadLength> {
+pub fn split(mut bytes: &[u8], mut deliver: impl FnMut(&[u8]) -> bool) -> Result<&[u8], BadLength> {
     while let Some(len) = announced_len(bytes)? {
         let Some((frame, rest)) = bytes[PREFIX_LEN..].split_at_checked(len) else { break };
-        deliver(frame);
         bytes = rest;
+        if !deliver(frame) {
+            break;
+        }
     }
     Ok(bytes)
 }
@@ -58,14 +60,18 @@ mod tests {
         begin(&mut bytes, 3).copy_from_slice(b"abc");
         begin(&mut bytes[5..], 4).copy_from_slice(b"defg");
         let mut frames = Vec::new();
-        let rest = split(&bytes[..9], |frame| frames.push(frame.to_vec())).unwrap();
+        let rest = split(&bytes[..9], |frame| {
+            frames.push(frame.to_vec());
+            true
+        })
+        .unwrap();
         assert_eq!(frames, [b"abc"]);
         assert_eq!(rest, b"\x04\0de");
     }
 
     #[test]
     fn empty_and_huge_frames_are_refused() {
-        assert_eq!(split(&[0, 0], |_| ()), Err(BadLength(0)));
-        assert_eq!(split(&[255, 255], |_| ()), Err(BadLength(65535)));
+        assert_eq!(split(&[0, 0], |_| true), Err(BadLength(0)));
+        assert_eq!(split(&[255, 255], |_| true), Err(BadLength(65535)));
     }
 }

@@ -9,13 +9,20 @@ pub(crate) struct Inbox {
 }
 
 impl Inbox {
-    /// Delivers every frame that `bytes` completes. Whole frames are not copied.
+    /// Delivers the frames that `bytes` completes, each out of `budget`. Whole frames are not copied.
+    /// Returns how many bytes the budget did not reach, which must be fed again.
     #[inline]
     pub(crate) fn feed(
         &mut self,
         mut bytes: &[u8],
+        budget: &mut usize,
         mut deliver: impl FnMut(&[u8]),
-    ) -> Result<(), BadLength> {
+    ) -> Result<usize, BadLength> {
+        let mut deliver = |frame: &[u8]| {
+            deliver(frame);
+            *budget = budget.saturating_sub(1);
+            *budget > 0
+        };
         while !self.partial.is_empty() && !bytes.is_empty() {
             let wanted = PREFIX_LEN + frame::announced_len(&self.partial)?.unwrap_or(0);
             let (head, rest) = bytes.split_at(bytes.len().min(wanted - self.partial.len()));
@@ -26,11 +33,12 @@ impl Inbox {
             }
         }
         let rest = frame::split(bytes, deliver)?;
-        if !rest.is_empty() {
-            self.partial.reserve_exact(PREFIX_LEN + MAX_LEN);
-            self.partial.extend_from_slice(rest);
+        if *budget == 0 || rest.is_empty() {
+            return Ok(rest.len());
         }
-        Ok(())
+        self.partial.reserve_exact(PREFIX_LEN + MAX_LEN);
+        self.partial.extend_from_slice(rest);
+        Ok(0)
     }
 }
 
@@ -48,8 +56,13 @@ mod tests {
         }
         for step in (1..40).chain([301, 4096, stream.len()]) {
             let (mut inbox, mut seen) = (Inbox::default(), Vec::new());
-            for piece in stream.chunks(step) {
-                inbox.feed(piece, |frame| seen.push(frame.to_vec())).unwrap();
+            for mut piece in stream.chunks(step) {
+                while !piece.is_empty() {
+                    let left = inbox
+                        .feed(piece, &mut (1 + step % 3), |frame| seen.push(frame.to_vec()))
+                        .unwrap();
+                    piece = &piece[piece.len() - left..];
+                }
             }
             assert_eq!(seen, frames, "pieces of {step}");
         }
@@ -58,7 +71,7 @@ mod tests {
     #[test]
     fn a_huge_length_cut_in_two_is_refused() {
         let mut inbox = Inbox::default();
-        inbox.feed(&[255], |_| ()).unwrap();
-        assert_eq!(inbox.feed(&[255], |_| ()), Err(BadLength(65535)));
+        inbox.feed(&[255], &mut 1, |_| ()).unwrap();
+        assert_eq!(inbox.feed(&[255], &mut 1, |_| ()), Err(BadLength(65535)));
     }
 }

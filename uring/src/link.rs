@@ -13,7 +13,7 @@ use weftline_transport::{LinkId, Outcome, Sink};
 use crate::bulk::{Direction, Transfers};
 use crate::inbox::Inbox;
 use crate::outbox::{Chunks, Outbox};
-use crate::ring::{Event, Ring};
+use crate::ring::Ring;
 
 const RECEIVE: u64 = 0;
 const WRITABLE: u64 = 1;
@@ -135,29 +135,35 @@ impl Link {
         }
     }
 
-    /// Handles a completion. Returns whether the link has work to do now.
+    /// Delivers received frames, out of `budget`. Returns how many bytes are left for the next poll.
     #[inline]
-    pub(crate) fn complete(
+    pub(crate) fn receive(
         &mut self,
-        name: u64,
-        event: Event<'_>,
+        bytes: &[u8],
+        more: bool,
+        budget: &mut usize,
         ring: &mut Ring,
         sink: &mut impl Sink,
-    ) -> bool {
-        match (name & 3, event) {
-            (_, Event::Received { bytes, more }) => {
-                if !self.garbled
-                    && let Err(error) = self.inbox.feed(bytes, |frame| sink.frame(self.id, frame))
-                {
-                    self.garbled = true;
-                    self.end(error);
-                }
-                if !more {
-                    ring.receive(self.socket.as_raw_fd(), name);
-                }
-                return false;
-            }
-            (RECEIVE, Event::Ended(result)) => match -result {
+    ) -> usize {
+        let bytes = if self.garbled { &[] } else { bytes };
+        let left = self
+            .inbox
+            .feed(bytes, budget, |frame| sink.frame(self.id, frame))
+            .unwrap_or_else(|error| {
+                self.garbled = true;
+                self.end(error);
+                0
+            });
+        if !more && left == 0 {
+            ring.receive(self.socket.as_raw_fd(), self.name(RECEIVE));
+        }
+        left
+    }
+
+    /// Handles the end of a request, after which the link has work to do.
+    pub(crate) fn request_ended(&mut self, name: u64, result: i32, ring: &mut Ring) {
+        match name & 3 {
+            RECEIVE => match -result {
                 libc::ENOBUFS | libc::EINTR | libc::EAGAIN | libc::ECANCELED => {
                     ring.receive(self.socket.as_raw_fd(), name);
                 }
@@ -169,11 +175,10 @@ impl Link {
                     });
                 }
             },
-            (WRITABLE, _) => self.blocked = false,
-            (PUSHABLE, _) => self.pushes.watched = false,
+            WRITABLE => self.blocked = false,
+            PUSHABLE => self.pushes.watched = false,
             _ => self.pulls.watched = false,
         }
-        true
     }
 
     /// Moves what can move. Returns whether the next poll should call again.

@@ -36,6 +36,8 @@ pub(crate) struct Ring {
     base: *mut u8,
     buffers: u16,
     tail: u16,
+    /// A completion whose last bytes have not been handled, and how many those are.
+    unfinished: Option<(cqueue::Entry, usize)>,
     /// Requests that did not fit in the submission queue; at most four a link.
     backlog: Vec<squeue::Entry>,
 }
@@ -58,7 +60,8 @@ impl Ring {
         // SAFETY: the descriptors are page-aligned, and stay mapped until `drop` unregisters them.
         unsafe { uring.submitter().register_buf_ring_with_flags(base as u64, buffers, GROUP, 0) }?;
         let memory = Some(memory);
-        let mut ring = Self { uring, memory, base, buffers, tail: 0, backlog: Vec::new() };
+        let mut ring =
+            Self { uring, memory, base, buffers, tail: 0, unfinished: None, backlog: Vec::new() };
         (0..buffers).for_each(|id| ring.provide(id));
         Ok(ring)
     }
@@ -99,10 +102,15 @@ impl Ring {
         }
     }
 
-    /// Passes the next completion to `handle`, which may make new requests.
+    /// Passes the next completion to `handle`, which may make new requests. It returns how many of
+    /// the bytes it has left, which the next call passes again.
     #[inline]
-    pub(crate) fn next(&mut self, handle: impl FnOnce(&mut Self, u64, Event<'_>)) -> bool {
-        let Some(entry) = self.uring.completion().next() else { return false };
+    pub(crate) fn next(&mut self, handle: impl FnOnce(&mut Self, u64, Event<'_>) -> usize) -> bool {
+        let next = self
+            .unfinished
+            .take()
+            .or_else(|| self.uring.completion().next().map(|entry| (entry, usize::MAX)));
+        let Some((entry, left)) = next else { return false };
         let buffer = cqueue::buffer_select(entry.flags());
         let event = match buffer {
             Some(id) if entry.result() > 0 => {
@@ -110,13 +118,17 @@ impl Ring {
                 // SAFETY: the kernel filled `len` bytes of this buffer and has given it up. It is
                 // provided again only after `handle`, which cannot keep the slice, has returned.
                 let bytes = unsafe { std::slice::from_raw_parts(self.buffer(id), len) };
-                Event::Received { bytes, more: cqueue::more(entry.flags()) }
+                Event::Received {
+                    bytes: &bytes[len.saturating_sub(left)..],
+                    more: cqueue::more(entry.flags()),
+                }
             }
             _ => Event::Ended(entry.result()),
         };
-        handle(self, entry.user_data(), event);
-        if let Some(id) = buffer {
-            self.provide(id);
+        match (handle(self, entry.user_data(), event), buffer) {
+            (0, Some(id)) => self.provide(id),
+            (0, None) => {}
+            (left, _) => self.unfinished = Some((entry, left)),
         }
         true
     }

@@ -8,10 +8,12 @@ use crate::Error;
 use crate::bulk::Direction;
 use crate::link::{self, Link};
 use crate::outbox::Chunks;
-use crate::ring::Ring;
+use crate::ring::{Event, Ring};
 
 const RECEIVE_BUFFERS: u16 = 64;
 const COMPLETIONS_A_POLL: usize = 64;
+/// Few enough that a user who posts receives again after each poll keeps ahead of a stream.
+const FRAMES_A_POLL: usize = 128;
 
 /// One context's TCP links. It works only on the thread that made it.
 pub struct Tcp {
@@ -119,16 +121,23 @@ impl Transport for Tcp {
         if let Err(error) = self.ring.enter() {
             return self.lose_ring(&error, sink);
         }
+        let mut budget = FRAMES_A_POLL;
         for _ in 0..COMPLETIONS_A_POLL {
             let found = self.ring.next(|ring, name, event| {
                 let id = link::owner(name);
-                if let Some(Some(link)) = self.links.get_mut(id as usize)
-                    && link.complete(name, event, ring, sink)
-                {
-                    list(&mut self.busy, link, id);
+                let Some(Some(link)) = self.links.get_mut(id as usize) else { return 0 };
+                match event {
+                    Event::Received { bytes, more } => {
+                        link.receive(bytes, more, &mut budget, ring, sink)
+                    }
+                    Event::Ended(result) => {
+                        link.request_ended(name, result, ring);
+                        list(&mut self.busy, link, id);
+                        0
+                    }
                 }
             });
-            if !found {
+            if !found || budget == 0 {
                 break;
             }
         }

@@ -74,6 +74,11 @@ impl Payload {
     }
 
     #[inline]
+    pub(crate) fn is_buffer(&self) -> bool {
+        matches!(self.bytes, Bytes::Owned(_) | Bytes::Shared(_))
+    }
+
+    #[inline]
     pub(crate) fn is_writable(&self) -> bool {
         matches!(self.bytes, Bytes::Owned(_) | Bytes::Memory(_))
     }

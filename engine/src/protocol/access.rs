@@ -14,7 +14,8 @@ use super::wire::{Frame, Place};
 use super::{Protocol, Purpose, Violation, credit};
 use crate::wires::{Use, Wires};
 use crate::{
-    AtomicOp, EAGER_LIMIT, Error, Level, Payload, Refused, RemoteWindow, Request, Result, atomic,
+    AtomicOp, EAGER_LIMIT, Error, Kind, Level, Payload, Refused, RemoteWindow, Request, Result,
+    atomic,
 };
 
 /// The pieces of reads that a link may have unanswered, which bounds what the target must queue.
@@ -74,6 +75,11 @@ impl Protocol {
                 return Err(Refused { error, buffer });
             }
         };
+        if let Some((plan, _)) = &plan
+            && self.write_at_once(wires, handle.index, &access, plan, &payload, &options)
+        {
+            return Ok(self.complete_at_once(wires, id, Kind::Write, payload, options));
+        }
         self.remote_windows[handle.index].users += 1;
         let (retraded, started, range, within, emitted, asked, filled, error) = Default::default();
         let window = handle.index;
@@ -129,6 +135,41 @@ impl Protocol {
             self.links[id].spend(credit::EVENT)?;
         }
         Ok((id, Some(plan), paid))
+    }
+
+    /// Sends a write that is over once its one frame is written, if nothing is in its way.
+    #[inline(always)]
+    fn write_at_once(
+        &mut self,
+        wires: &mut Wires,
+        window: u32,
+        access: &Access,
+        plan: &Plan,
+        payload: &Payload,
+        options: &Options,
+    ) -> bool {
+        let (window, len) = (&self.remote_windows[window], payload.len());
+        let link = &mut self.links[window.link.expect("it has a plan")];
+        let one_frame = access.verb == Verb::Write
+            && plan.path == Path::Frames
+            && access.ranges.count() == 1
+            && len <= EAGER_LIMIT;
+        if !(one_frame
+            && options.level == Level::Inject
+            && !options.fence
+            && link.is_clear()
+            && payload.is_buffer())
+        {
+            return false;
+        }
+        let place = Place { key: window.key, offset: access.ranges.get(0, len).0 };
+        let Some(space) =
+            link.write(wires, Frame::Write { place, ack: false, note: plan.note }, len, false)
+        else {
+            return false;
+        };
+        payload.copy_out(0, space);
+        true
     }
 
     /// Readies an access for its first step. `false` means that it must wait.

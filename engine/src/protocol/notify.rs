@@ -2,7 +2,7 @@
 
 use weftline_transport::LinkId;
 
-use super::receive::UNKEPT;
+use super::receive::ENDED;
 use super::wire::{Note, Touch};
 use super::{Protocol, Violation, credit};
 use crate::{Completion, CounterKind, Kind, Request, Rights};
@@ -41,7 +41,7 @@ impl Protocol {
             immediate: event.immediate,
             word: event.offset,
             ..Completion::new(
-                Request { index: UNKEPT - 1, serial: 0 },
+                Request { index: ENDED, serial: 0 },
                 served.options.user,
                 kind,
                 Ok(()),

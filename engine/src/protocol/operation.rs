@@ -8,6 +8,7 @@ use super::access::Job;
 use super::fence::Mark;
 use super::link::Link;
 use super::plan::Verb;
+use super::receive::ENDED;
 use super::wire::Header;
 use super::{Protocol, Purpose, Violation, credit};
 use crate::wires::Wires;
@@ -299,23 +300,54 @@ impl Protocol {
         };
         let (request, len) =
             (Request { index, serial: op.serial }, if result.is_ok() { op.len } else { 0 });
-        let (user, silent, counter) =
-            (op.options.user, op.options.silent, op.options.counter.take());
-        // The buffer is back in its pool before the count says so.
-        let (buffer, succeeded) = (self.user_buffer(payload, ours), result.is_ok());
-        if silent && succeeded {
-            drop(buffer);
+        let options = Options { counter: op.options.counter.take(), ..op.options };
+        let buffer = self.user_buffer(payload, ours);
+        let (word, has_fetched) = (word.unwrap_or(0), word.is_some());
+        let done = Completion {
+            len,
+            word,
+            has_fetched,
+            buffer,
+            ..Completion::new(request, options.user, kind, result)
+        };
+        self.deliver(done, options);
+    }
+
+    /// Ends an operation whose one frame has just been written, with no need to keep it.
+    #[inline(always)]
+    pub(super) fn complete_at_once(
+        &mut self,
+        wires: &mut Wires,
+        id: LinkId,
+        kind: Kind,
+        payload: Payload,
+        options: Options,
+    ) -> Request {
+        let link = &mut self.links[id];
+        link.effects.frames = link.sent;
+        self.kick(wires, id, options.batch);
+        self.tx.reserve();
+        let (request, len) = (Request { index: ENDED, serial: self.next_serial() }, payload.len());
+        let done = Completion {
+            len,
+            buffer: payload.into_buffer(),
+            ..Completion::new(request, options.user, kind, Ok(()))
+        };
+        self.deliver(done, options);
+        request
+    }
+
+    #[inline(always)]
+    fn deliver(&mut self, done: Completion, options: Options) {
+        let succeeded = done.result.is_ok();
+        if options.silent && succeeded {
+            // The buffer is back in its pool before the count says so.
+            drop(done);
             self.tx.release();
         } else {
-            self.tx.push(Completion {
-                len,
-                word: word.unwrap_or(0),
-                has_fetched: word.is_some(),
-                buffer,
-                ..Completion::new(request, user, kind, result)
-            });
+            self.tx.push(done);
         }
-        if let Some(counter) = counter {
+        if let Some(counter) = options.counter {
             counter.record(succeeded);
         }
     }

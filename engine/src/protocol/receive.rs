@@ -16,6 +16,8 @@ use crate::{
 pub(super) const RX: u32 = 1 << 31;
 /// The index of a request that is kept nowhere under its index.
 pub(super) const UNKEPT: u32 = u32::MAX;
+/// The index of a request that was never pending.
+pub(super) const ENDED: u32 = u32::MAX - 1;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Wanted {

@@ -212,7 +212,11 @@ impl Rc {
         let start = self.supplies.slots.start(completion.wr_id as Slot);
         // SAFETY: the NIC has filled this much of the slot, and gets it back only at a refill.
         let packet = unsafe { std::slice::from_raw_parts(start, len.min(SLOT_LEN)) };
-        match frame::split(packet, |frame| sink.frame(id, frame)) {
+        let deliver = |frame: &[u8]| {
+            sink.frame(id, frame);
+            true
+        };
+        match frame::split(packet, deliver) {
             Ok([]) => {}
             Ok(_) => self.end(id, "it sent a packet that ends inside a frame"),
             Err(error) => self.end(id, error),
