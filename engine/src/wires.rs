@@ -149,7 +149,7 @@ impl Wires {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn frame(&mut self, wire: Wire, len: usize, awaited: bool) -> Option<&mut [u8]> {
         on!(self, wire, transport => transport.frame(wire.id, len, awaited), else None)
     }
@@ -218,7 +218,7 @@ impl Wires {
             .expect("there is nothing to prepare");
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn submit(&mut self, wire: Wire) {
         on!(self, wire, transport => transport.submit(wire.id), else ());
     }

@@ -130,7 +130,7 @@ impl Payload {
     }
 
     /// Copies into a destination. Only a device can fail.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn copy_in(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         match &mut self.bytes {
             Bytes::Owned(buffer) => buffer[offset..offset + bytes.len()].copy_from_slice(bytes),
@@ -140,7 +140,7 @@ impl Payload {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn into_buffer(self) -> Option<Buffer> {
         drop(self.extra);
         if let Bytes::Owned(buffer) = self.bytes { Some(buffer) } else { None }

@@ -35,7 +35,7 @@ impl Route {
 }
 
 impl Protocol {
-    #[inline]
+    #[inline(always)]
     pub(super) fn link_for(&mut self, target: Target) -> Result<LinkId> {
         if let Some((last, id)) = self.last
             && last == target

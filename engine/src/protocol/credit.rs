@@ -121,7 +121,7 @@ impl Hunger {
 
 impl Protocol {
     /// Charges a link for a message, which is either `held` or has matched at once.
-    #[inline]
+    #[inline(always)]
     pub(super) fn charge(&mut self, id: LinkId, cost: usize, held: bool) {
         let account = &mut self.links[id].account;
         account.unspent -= cost;
@@ -131,7 +131,7 @@ impl Protocol {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_credit(&self, id: LinkId, cost: usize) -> Result<(), Violation> {
         let account = &self.links[id].account;
         if account.unspent - account.owed < cost { Err("a message without credit") } else { Ok(()) }

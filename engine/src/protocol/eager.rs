@@ -13,7 +13,7 @@ use crate::{EAGER_LIMIT, Error, Level, Payload, Refused, Request, Result, Target
 impl Protocol {
     /// Finds the link for a message and takes its credit. A link that is not up yet knows of no
     /// credit, so its messages pay later.
-    #[inline]
+    #[inline(always)]
     fn admit(&mut self, to: Target, len: usize) -> Result<(LinkId, bool)> {
         self.check_tx_room()?;
         let id = self.link_for(to)?;

@@ -195,7 +195,7 @@ impl Link {
     }
 
     /// Takes holding credit for a new post, unless older ones are still waiting for theirs.
-    #[inline]
+    #[inline(always)]
     pub(super) fn spend(&mut self, cost: usize) -> Result<()> {
         static NO_CREDIT: Cause = Cause::fixed(
             ErrorKind::Full,

@@ -35,7 +35,7 @@ impl std::hash::Hash for Key {
 }
 
 impl Key {
-    #[inline]
+    #[inline(always)]
     fn of(filter: Filter) -> Self {
         let ignore = filter.tag.map_or(0, |_| filter.ignore);
         let shape =
@@ -46,7 +46,7 @@ impl Key {
 
 impl Shape {
     /// The key of the filters of this shape that take the message, if any can.
-    #[inline]
+    #[inline(always)]
     fn key(self, source: Peer, tag: Option<Tag>) -> Option<Key> {
         (self.tagged == tag.is_some()).then(|| Key {
             shape: self,
@@ -56,7 +56,7 @@ impl Shape {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn set<T: Copy>(table: &mut Vec<T>, index: u32, value: T) {
     if table.len() <= index as usize {
         table.resize(index as usize + 1, value);
@@ -78,7 +78,7 @@ struct Lists {
 }
 
 impl Lists {
-    #[inline]
+    #[inline(always)]
     fn ends(&mut self, key: &Key) -> Option<&mut Ends> {
         match &mut self.front {
             Some((front, ends)) if front == key => Some(ends),
@@ -87,12 +87,12 @@ impl Lists {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn first(&mut self, key: &Key) -> Option<u32> {
         self.ends(key).map(|&mut (first, _)| first)
     }
 
-    #[inline]
+    #[inline(always)]
     fn push(&mut self, key: Key, index: u32) {
         let previous = self.ends(&key).map(|(_, last)| std::mem::replace(last, index));
         set(&mut self.neighbours, index, (previous.unwrap_or(NONE), NONE));
@@ -103,7 +103,7 @@ impl Lists {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn remove(&mut self, key: &Key, index: u32) {
         let (previous, next) = self.neighbours[index as usize];
         if (previous, next) == (NONE, NONE) {
@@ -135,7 +135,7 @@ pub(super) struct Posted {
 }
 
 impl Posted {
-    #[inline]
+    #[inline(always)]
     pub(super) fn insert(&mut self, index: u32, filter: Filter) {
         let key = Key::of(filter);
         match self.shapes.iter_mut().find(|(shape, _)| *shape == key.shape) {
@@ -148,7 +148,7 @@ impl Posted {
     }
 
     /// Removes and returns the oldest receive that takes the message.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take(&mut self, source: Peer, tag: Option<Tag>) -> Option<u32> {
         let mut oldest: Option<(u32, usize)> = None;
         for (position, (shape, _)) in self.shapes.iter().enumerate() {
@@ -175,7 +175,7 @@ impl Posted {
     }
 
     /// `position` is that of the key's shape.
-    #[inline]
+    #[inline(always)]
     fn unlink(&mut self, index: u32, key: &Key, position: usize) {
         self.lists.remove(key, index);
         self.shapes[position].1 -= 1;
@@ -232,11 +232,12 @@ impl Unexpected {
     }
 
     /// The oldest message that passes `filter`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&mut self, filter: Filter) -> Option<u32> {
-        if self.count == 0 {
-            return None;
-        }
+        if self.count == 0 { None } else { self.search(filter) }
+    }
+
+    fn search(&mut self, filter: Filter) -> Option<u32> {
         let key = Key::of(filter);
         let position = self.indexes.iter().position(|(shape, _)| *shape == key.shape);
         let position = position.unwrap_or_else(|| self.build_index(key.shape));

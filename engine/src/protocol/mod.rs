@@ -273,7 +273,7 @@ impl Protocol {
         self.hurry(id);
     }
 
-    #[inline]
+    #[inline(always)]
     fn handle(&mut self, id: LinkId, frame: Frame, payload: &[u8]) -> Result<(), Violation> {
         if let Frame::Message { ack: true, .. }
         | Frame::Write { ack: true, .. }

@@ -68,7 +68,7 @@ impl Protocol {
     }
 
     /// The rx half's oldest completion. An event holds credit until it is taken.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_rx(&mut self) -> Option<Completion> {
         if self.rx.next_is_event() {
             let link = self.event_links.pop_front().expect("each event has an entry");

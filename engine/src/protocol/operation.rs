@@ -98,7 +98,7 @@ pub(super) fn name(index: u32, serial: u32) -> u64 {
 }
 
 impl Protocol {
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_tx_room(&self) -> Result<()> {
         self.tx.check_room()?;
         // An operation can outlive its completion, so the slab has a bound of its own.

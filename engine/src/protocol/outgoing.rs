@@ -60,7 +60,7 @@ impl Protocol {
     }
 
     /// Follows a post that has written to the link.
-    #[inline]
+    #[inline(always)]
     pub(super) fn kick(&mut self, wires: &mut Wires, id: LinkId, batch: bool) {
         let link = &mut self.links[id];
         if batch || link.busy_in == self.round {

@@ -97,7 +97,7 @@ impl Protocol {
     }
 
     /// The filter with its source's identity, and the oldest held message that it takes.
-    #[inline]
+    #[inline(always)]
     fn look_for(&mut self, wanted: Wanted) -> Result<(Filter, Option<u32>)> {
         match wanted {
             Wanted::Filter(filter @ Filter { source: None, .. }) => {
@@ -152,7 +152,7 @@ impl Protocol {
     }
 
     /// Checks a message's credit, and gives it its envelope.
-    #[inline]
+    #[inline(always)]
     fn admit_arrival(&self, id: LinkId, header: Header, len: usize) -> Result<Envelope, Violation> {
         self.check_credit(id, credit::cost(len))?;
         Ok(Envelope {
@@ -163,7 +163,7 @@ impl Protocol {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn on_message(
         &mut self,
         id: LinkId,
@@ -212,14 +212,13 @@ impl Protocol {
         self.check_owed(id)
     }
 
-    #[inline]
     fn hold(&mut self, id: LinkId, envelope: Envelope, body: Body) {
         let index = self.held.insert_with(|| Held { envelope, body, link: Some(id), claim: None });
         self.unexpected.insert(index, envelope.source.peer, envelope.tag);
     }
 
     /// Gives a held message to a receive. Returns the link, if it now has something to send.
-    #[inline]
+    #[inline(never)]
     fn deliver_held(&mut self, receive: u32, index: u32) -> Option<LinkId> {
         let Held { envelope, body, link, claim } = self.held.remove(index);
         if claim.is_none() {
@@ -248,7 +247,7 @@ impl Protocol {
     }
 
     /// Returns whether the buffer took the bytes that fit.
-    #[inline]
+    #[inline(always)]
     fn fill(&mut self, index: u32, envelope: Envelope, bytes: &[u8]) -> bool {
         let payload = &mut self.receives[index].payload;
         let copied = payload.copy_in(0, &bytes[..bytes.len().min(payload.len())]);
@@ -258,7 +257,7 @@ impl Protocol {
     }
 
     /// Ends a receive whose buffer has as much of the message as fits, unless that copy failed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn end_receive(&mut self, index: u32, envelope: Envelope, copied: Result<()>) {
         if let Err(error) = copied {
             return self.fail_receive(index, error, Some(envelope));

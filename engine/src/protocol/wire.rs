@@ -318,10 +318,13 @@ impl Frame {
     #[inline(always)]
     pub(super) fn encode<'a>(&self, space: &'a mut [u8]) -> &'a mut [u8] {
         let mut at = 0;
-        self.emit(|piece| {
-            space[at..at + piece.len()].copy_from_slice(piece);
-            at += piece.len();
-        });
+        self.emit(
+            #[inline(always)]
+            |piece| {
+                space[at..at + piece.len()].copy_from_slice(piece);
+                at += piece.len();
+            },
+        );
         &mut space[at..]
     }
 

@@ -87,7 +87,7 @@ impl Link {
     }
 
     /// Adds a frame to the packet that is being filled, or starts one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn frame(
         &mut self,
         len: usize,
@@ -162,7 +162,7 @@ impl Link {
     }
 
     /// Posts as many waiting requests as there is room for. Returns whether none is left.
-    #[inline]
+    #[inline(always)]
     pub(super) fn ring(&mut self, supplies: &mut Supplies) -> bool {
         while self.unposted() > 0 && self.ending.is_none() {
             // One place in the send queue is kept for the marker.
@@ -179,6 +179,7 @@ impl Link {
     }
 
     /// Rings one doorbell for the next `count` requests.
+    #[inline(always)]
     fn post_chain(
         &mut self,
         count: usize,
@@ -221,7 +222,7 @@ impl Link {
         result
     }
 
-    #[inline]
+    #[inline(always)]
     fn describe(&mut self, index: usize, supplies: &mut Supplies) -> (sys::Sge, sys::SendWr) {
         if let Some(front) = self.queue[index].split(supplies.max_message_len) {
             self.queue.insert(index, front);

@@ -35,8 +35,11 @@ const UNEXPLAINED: &str = "the queue pair failed";
 pub struct Rc {
     links: Vec<Option<Link>>,
     by_number: FxHashMap<u32, LinkId>,
-    /// Links that have received since the last refill.
+    /// The link that last received.
+    last: LinkId,
+    /// Links that have received since the last refill, and whether a peer is now short of credit.
     heard: Vec<LinkId>,
+    short: bool,
     /// Links with requests that found no room.
     stalled: Vec<LinkId>,
     ending: Vec<LinkId>,
@@ -73,7 +76,9 @@ impl Rc {
         Ok(Self {
             links: Vec::new(),
             by_number: FxHashMap::default(),
+            last: 0,
             heard: Vec::with_capacity(receives),
+            short: false,
             stalled: Vec::new(),
             ending: Vec::new(),
             batch: [sys::Wc::default(); COMPLETIONS_A_POLL],
@@ -156,8 +161,8 @@ impl Rc {
             if completion.wr_id & RECEIVE == 0 {
                 self.sent(&completion, sink);
             } else {
-                match self.by_number.get(&completion.qp_num) {
-                    Some(&id) => self.received(id, &completion, sink),
+                match self.link_of(completion.qp_num) {
+                    Some(id) => self.received(id, &completion, sink),
                     None if !second_try => return false,
                     None => {}
                 }
@@ -166,6 +171,15 @@ impl Rc {
             self.unread.start += 1;
         }
         !second_try && self.unread.end < COMPLETIONS_A_POLL
+    }
+
+    #[inline(always)]
+    fn link_of(&mut self, number: u32) -> Option<LinkId> {
+        if !matches!(self.links.get(self.last as usize), Some(Some(link)) if link.pair.number() == number)
+        {
+            self.last = *self.by_number.get(&number)?;
+        }
+        Some(self.last)
     }
 
     #[inline]
@@ -183,7 +197,7 @@ impl Rc {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn received(&mut self, id: LinkId, completion: &sys::Wc, sink: &mut impl Sink) {
         let Some(link) = &mut self.links[id as usize] else { return };
         if completion.status != sys::WC_SUCCESS {
@@ -201,6 +215,7 @@ impl Rc {
                 link.allowed -= 1;
                 self.promised -= 1;
             }
+            self.short |= link.allowed <= link.owed + FIRST_CREDIT / 2;
             if self.heard.last() != Some(&id) {
                 self.heard.push(id);
             }
@@ -225,6 +240,7 @@ impl Rc {
 
     /// Refills the receive queue, and brings each link that drew on it back to its share.
     fn refill(&mut self) {
+        self.short = false;
         if let Err(error) = self.supplies.slots.refill(&self.queues) {
             return self.end_all(&format!("cannot post receives: {error}"), |_| true);
         }
@@ -346,9 +362,9 @@ impl Transport for Rc {
         } else {
             self.poll_while_ending(sink);
         }
-        // A short refill waits for a poll that receives nothing, so that it delays no reply.
+        // A small refill waits for a poll that receives nothing, so that it delays no reply.
         let spent = self.supplies.slots.spent.len();
-        if spent >= REFILL_BATCH || (spent > 0 && spent == spent_before) {
+        if spent >= REFILL_BATCH || (self.short && spent == spent_before) {
             self.refill();
         }
         for _ in 0..self.stalled.len() {

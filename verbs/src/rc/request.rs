@@ -112,7 +112,7 @@ impl Request {
     }
 
     /// Cuts the front off a transfer that is longer than the port allows, and returns it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn split(&mut self, max_len: usize) -> Option<Self> {
         if self.len <= max_len {
             return None;
@@ -127,7 +127,7 @@ impl Request {
         Some(front)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn describe(&self, pair: &QueuePair) -> (sys::Sge, sys::SendWr) {
         let mut piece =
             sys::Sge { addr: self.start as u64, length: self.len as u32, lkey: self.key };
