@@ -154,7 +154,9 @@ impl Plan {
         let (tx_depth, rx_footprint) = match test.metric {
             Metric::Bandwidth => {
                 let bytes = if own_buffers { FOOTPRINT } else { IN_FLIGHT };
-                (self.tx_depth.unwrap_or(fit(128, bytes)), FOOTPRINT)
+                // With only two receives, the sender waits for each to be posted again.
+                let footprint = size.saturating_mul(4).clamp(FOOTPRINT, 2 * FOOTPRINT);
+                (self.tx_depth.unwrap_or(fit(128, bytes)), footprint)
             }
             Metric::HalfRoundTrip | Metric::RoundTrip => (1, LATENCY_FOOTPRINT),
         };
