@@ -14,7 +14,7 @@ use crate::terminal;
 pub fn print(args: &Args) -> Result<()> {
     let topology = Topology::discover()?;
     let ports = Library::system().and_then(Library::ports).map_err(|error| error.to_string());
-    let tcp = weftline_uring::probe().map_err(|error| error.to_string());
+    let tcp = weftline_uring::probe(weftline::Io::IoUring).map_err(|error| error.to_string());
 
     terminal::print("RDMA ports")?;
     match &ports {

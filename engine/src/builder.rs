@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use crate::{Endpoint, Error, Level, MAX_CONTEXTS, Result, Transport};
+use crate::{Endpoint, Error, Io, Level, MAX_CONTEXTS, Result, Transport};
 
 /// The deepest tx queue, which also bounds the replies that a peer can make us owe.
 pub(crate) const MAX_TX_DEPTH: usize = 1 << 16;
@@ -37,6 +37,7 @@ pub struct Builder {
     pub(crate) job_key: Option<Vec<u8>>,
     pub(crate) admit_anyone: bool,
     pub(crate) transports: Vec<Transport>,
+    pub(crate) io: Option<Io>,
     pub(crate) capabilities: Vec<Capability>,
     pub(crate) verbs: weftline_verbs::Choice,
     /// In place of the host's libibverbs.
@@ -58,6 +59,7 @@ impl Default for Builder {
             job_key: None,
             admit_anyone: false,
             transports: vec![Transport::Verbs, Transport::Tcp],
+            io: None,
             capabilities: Vec::new(),
             verbs: weftline_verbs::Choice::default(),
             verbs_library: None,
@@ -108,6 +110,12 @@ impl Builder {
     /// their order here. The default is all of them.
     pub fn transports(self, allowed: impl IntoIterator<Item = Transport>) -> Self {
         Self { transports: allowed.into_iter().collect(), ..self }
+    }
+
+    /// What TCP links must run on: the endpoint or a context fails to open rather than use the
+    /// other. By default each context takes io_uring if it can, and otherwise epoll.
+    pub fn io(self, io: Io) -> Self {
+        Self { io: Some(io), ..self }
     }
 
     /// Makes `open` fail unless the endpoint has this capability.

@@ -12,7 +12,7 @@ use crate::address_vector::AddressVector;
 use crate::control::ControlThread;
 use crate::mailbox::{Command, Commands, Desk, lock};
 use crate::{
-    Address, Builder, Capability, Context, Error, ErrorKind, Peer, Result, Transport, host,
+    Address, Builder, Capability, Context, Error, ErrorKind, Io, Peer, Result, Transport, host,
 };
 
 /// What the endpoint's handles, its contexts and its control thread all see.
@@ -210,8 +210,12 @@ fn open_transports(settings: &Builder) -> Result<Transports> {
         let device = library.and_then(|library| Device::open(library, choice));
         device.map_err(|error| error.to_string())
     });
-    let mut tcp = allowed(Transport::Tcp)
-        .and_then(|()| weftline_uring::probe().map_err(|error| error.to_string()));
+    // Unless io_uring is required, epoll is enough: each context tries for a ring of its own.
+    let io = settings.io.unwrap_or(Io::Epoll);
+    let mut tcp = match allowed(Transport::Tcp).map(|()| weftline_uring::probe(io)) {
+        Ok(Err(error)) if settings.io.is_some() => return unsupported(error.to_string()),
+        probed => probed.and_then(|probed| probed.map_err(|error| error.to_string())),
+    };
     for capability in &settings.capabilities {
         let obstacle = match (capability, &device) {
             (Capability::Send | Capability::Rma, _) if settings.tx_contexts == 0 => {

@@ -65,6 +65,7 @@ pub use peer::{LinkInfo, Peer, Target, Transport};
 pub use ranges::Ranges;
 pub use tag::{Filter, Tag, TagFormat};
 pub use threads::{Stop, Threads};
+pub use weftline_uring::{Io, IoInfo};
 pub use window::{
     CounterKind, NotifyMethod, RemoteWindow, Rights, Window, WindowInfo, WindowKey, WindowOptions,
 };

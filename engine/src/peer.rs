@@ -71,7 +71,7 @@ impl From<Peer> for Target {
 pub enum Transport {
     /// RC queue pairs, on InfiniBand or RoCE.
     Verbs,
-    /// TCP, on io_uring.
+    /// TCP, on io_uring or epoll.
     Tcp,
 }
 

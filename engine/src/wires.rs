@@ -4,7 +4,7 @@
 //! when the transport has let go. That is what lets the protocol do without `unsafe`.
 
 use std::net::TcpStream;
-use std::sync::Arc;
+use std::sync::{Arc, Once};
 
 use weftline_transport::frame::MAX_LEN;
 use weftline_transport::{Action, LinkId, Outcome, Reach, Remote, Segment, Sink, Transport, Work};
@@ -15,7 +15,7 @@ use crate::endpoint::Shared;
 use crate::mailbox::Connection;
 use crate::protocol::{Protocol, Purpose};
 use crate::slab::Slab;
-use crate::{Error, Payload, Result};
+use crate::{Error, IoInfo, Payload, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Carrier {
@@ -110,8 +110,7 @@ impl Wires {
         shared: &Shared,
         node: Option<usize>,
     ) -> Result<(Self, Result<Arc<Queues>, String>)> {
-        let tcp =
-            shared.tcp.is_ok().then(|| Tcp::open(node)).transpose().map_err(Error::resources)?;
+        let tcp = shared.tcp.is_ok().then(|| open_tcp(shared, node)).transpose()?;
         let rc = shared.device.clone().and_then(|device| {
             Rc::open(&device, node, shared.settings.context_count())
                 .map_err(|error| error.to_string())
@@ -122,6 +121,10 @@ impl Wires {
         }
         let device = shared.device.clone().ok().filter(|_| rc.is_ok());
         Ok((Self { tcp, rc: rc.ok(), device, loans: Slab::default() }, queues))
+    }
+
+    pub(crate) fn io(&self) -> Option<&IoInfo> {
+        self.tcp.as_ref().map(Tcp::io)
     }
 
     pub(crate) fn device(&self) -> Option<&Arc<Device>> {
@@ -252,6 +255,15 @@ impl Wires {
             std::mem::forget(loans);
         }
     }
+}
+
+fn open_tcp(shared: &Shared, node: Option<usize>) -> Result<Tcp> {
+    static LOGGED: Once = Once::new();
+    let tcp = Tcp::open(node, shared.settings.io).map_err(Error::resources)?;
+    if let Some(reason) = &tcp.io().passed_over {
+        LOGGED.call_once(|| tracing::warn!("TCP runs on epoll: {reason}"));
+    }
+    Ok(tcp)
 }
 
 impl Drop for Wires {

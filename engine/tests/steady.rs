@@ -24,7 +24,7 @@ suite! {
         counted_sends_allocate_nothing_at_any_level,
         being_told_full_allocates_nothing,
     ],
-    with_processes: [an_idle_poll_makes_no_system_call],
+    without_epoll: [an_idle_poll_makes_no_system_call],
 }
 
 thread_local! {

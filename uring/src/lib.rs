@@ -4,15 +4,50 @@
 //! idle poll only reads two words of shared memory. Frames leave, and bulk data moves, by direct
 //! non-blocking calls, with the ring reporting when a full or empty socket is ready again. The
 //! kernel therefore never holds a user's buffer between two calls.
+//!
+//! Where io_uring is forbidden, too old or short of locked memory, epoll stands in for the ring.
+//! Then every poll of a context that has a link makes a system call.
 
 mod bulk;
+mod epoll;
 mod inbox;
 mod link;
 mod outbox;
 mod ring;
 mod tcp;
+mod uring;
+
+use std::fmt;
 
 pub use tcp::Tcp;
+
+/// How the TCP transport learns of its sockets' events.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Io {
+    /// An idle poll makes no system call. It needs Linux 6.1, and a little locked memory.
+    IoUring,
+    /// It works everywhere, at the cost of a system call in each poll.
+    Epoll,
+}
+
+impl fmt::Display for Io {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::IoUring => "io_uring",
+            Self::Epoll => "epoll",
+        })
+    }
+}
+
+/// What a context's TCP links run on.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct IoInfo {
+    /// What is in use.
+    pub io: Io,
+    /// Why io_uring is not, and the remedy, if it was tried.
+    pub passed_over: Option<String>,
+}
 
 /// Why the transport could not start.
 #[derive(Debug, thiserror::Error)]
@@ -25,6 +60,9 @@ pub enum Error {
         /// What to change.
         remedy: &'static str,
     },
+    /// The kernel refused an epoll instance.
+    #[error("cannot set up epoll: {0}; raise ulimit -n, or allow it in the seccomp profile")]
+    Epoll(std::io::Error),
     /// There was no memory for the receive buffers.
     #[error(transparent)]
     Memory(#[from] weftline_topology::Error),
@@ -44,7 +82,10 @@ impl From<std::io::Error> for Error {
     }
 }
 
-/// Checks that this process may use io_uring as the transport does.
-pub fn probe() -> Result<(), Error> {
-    ring::Ring::new(None, 1).map(drop)
+/// Checks that this process may use `io` as the transport does.
+pub fn probe(io: Io) -> Result<(), Error> {
+    match io {
+        Io::IoUring => uring::Uring::new(None, 1).map(drop),
+        Io::Epoll => epoll::Epoll::new().map(drop).map_err(Error::Epoll),
+    }
 }

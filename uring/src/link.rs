@@ -13,7 +13,7 @@ use weftline_transport::{LinkId, Outcome, Sink};
 use crate::bulk::{Direction, Transfers};
 use crate::inbox::Inbox;
 use crate::outbox::{Chunks, Outbox};
-use crate::ring::Ring;
+use crate::ring::Requests;
 
 const RECEIVE: u64 = 0;
 const WRITABLE: u64 = 1;
@@ -50,7 +50,7 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(id: LinkId, socket: Socket, ring: &mut Ring) -> Self {
+    pub(crate) fn new(id: LinkId, socket: Socket, ring: &mut Requests) -> Self {
         let link = Self {
             id,
             socket,
@@ -98,7 +98,7 @@ impl Link {
         }
     }
 
-    pub(crate) fn send_frames(&mut self, ring: &mut Ring, chunks: &mut Chunks) {
+    pub(crate) fn send_frames(&mut self, ring: &mut Requests, chunks: &mut Chunks) {
         if self.outbox.is_empty() || self.blocked || self.ending.is_some() {
             return;
         }
@@ -112,7 +112,7 @@ impl Link {
         }
     }
 
-    pub(crate) fn move_bulk(&mut self, direction: Direction, ring: &mut Ring) {
+    pub(crate) fn move_bulk(&mut self, direction: Direction, ring: &mut Requests) {
         let (transfers, events, request) = match direction {
             Direction::Out => (&mut self.pushes, libc::POLLOUT, PUSHABLE),
             Direction::In => (&mut self.pulls, libc::POLLIN, PULLABLE),
@@ -142,7 +142,7 @@ impl Link {
         bytes: &[u8],
         more: bool,
         budget: &mut usize,
-        ring: &mut Ring,
+        ring: &mut Requests,
         sink: &mut impl Sink,
     ) -> usize {
         let bytes = if self.garbled { &[] } else { bytes };
@@ -161,7 +161,7 @@ impl Link {
     }
 
     /// Handles the end of a request, after which the link has work to do.
-    pub(crate) fn request_ended(&mut self, name: u64, result: i32, ring: &mut Ring) {
+    pub(crate) fn request_ended(&mut self, name: u64, result: i32, ring: &mut Requests) {
         match name & 3 {
             RECEIVE => match -result {
                 libc::ENOBUFS | libc::EINTR | libc::EAGAIN | libc::ECANCELED => {
@@ -184,7 +184,7 @@ impl Link {
     /// Moves what can move. Returns whether the next poll should call again.
     pub(crate) fn work(
         &mut self,
-        ring: &mut Ring,
+        ring: &mut Requests,
         chunks: &mut Chunks,
         sink: &mut impl Sink,
     ) -> bool {

@@ -4,13 +4,12 @@ use std::net::TcpStream;
 
 use weftline_transport::{Action, LinkId, Reach, Sink, Transport, Work};
 
-use crate::Error;
 use crate::bulk::Direction;
 use crate::link::{self, Link};
 use crate::outbox::Chunks;
 use crate::ring::{Event, Ring};
+use crate::{Error, Io, IoInfo};
 
-const RECEIVE_BUFFERS: u16 = 64;
 const COMPLETIONS_A_POLL: usize = 64;
 /// Few enough that a user who posts receives again after each poll keeps ahead of a stream.
 const FRAMES_A_POLL: usize = 128;
@@ -26,9 +25,15 @@ pub struct Tcp {
 
 impl Tcp {
     /// Opens the transport on the calling thread, with its receive buffers on `node`.
-    pub fn open(node: Option<usize>) -> Result<Self, Error> {
-        let ring = Ring::new(node, RECEIVE_BUFFERS)?;
+    /// Unless one of them is `required`, it uses io_uring if it can and epoll if not.
+    pub fn open(node: Option<usize>, required: Option<Io>) -> Result<Self, Error> {
+        let ring = Ring::new(node, required)?;
         Ok(Self { ring, links: Vec::new(), busy: Vec::new(), chunks: Chunks::new() })
+    }
+
+    /// What it runs on, and why.
+    pub fn io(&self) -> &IoInfo {
+        &self.ring.info
     }
 
     /// Gives a link the second connection that it [asked for](Sink::needs_bulk_lane).
@@ -43,7 +48,8 @@ impl Tcp {
         self.busy.retain(|&id| {
             let slot = &mut self.links[id as usize];
             let link = slot.as_mut().expect("a listed link exists");
-            link.listed = link.work(&mut self.ring, &mut self.chunks, sink) && !link.is_over();
+            link.listed =
+                link.work(&mut self.ring.requests, &mut self.chunks, sink) && !link.is_over();
             let listed = link.listed;
             if let Some(link) = slot.take_if(|link| link.is_over()) {
                 link.report_end(sink);
@@ -56,8 +62,9 @@ impl Tcp {
     #[cold]
     fn lose_ring(&mut self, error: &std::io::Error, sink: &mut impl Sink) {
         self.busy.clear();
+        self.ring.forget();
         for mut link in self.links.iter_mut().filter_map(Option::take) {
-            link.end(format_args!("io_uring failed: {error}"));
+            link.end(format_args!("{} failed: {error}", self.ring.info.io));
             link.report_end(sink);
         }
     }
@@ -78,14 +85,14 @@ impl Transport for Tcp {
         if self.links.len() <= link as usize {
             self.links.resize_with(link as usize + 1, || None);
         }
-        self.links[link as usize] = Some(Link::new(link, stream.into(), &mut self.ring));
+        self.links[link as usize] = Some(Link::new(link, stream.into(), &mut self.ring.requests));
     }
 
     #[inline]
     fn frame(&mut self, link: LinkId, len: usize, _awaited: bool) -> Option<&mut [u8]> {
         let link = self.links.get_mut(link as usize)?.as_mut()?;
         if !link.outbox.has_room(len) {
-            link.send_frames(&mut self.ring, &mut self.chunks);
+            link.send_frames(&mut self.ring.requests, &mut self.chunks);
         }
         let open = link.outbox.has_room(len) && link.ending.is_none();
         open.then(|| link.outbox.frame(len, &mut self.chunks))
@@ -111,8 +118,8 @@ impl Transport for Tcp {
     #[inline]
     fn submit(&mut self, link: LinkId) {
         if let Some(Some(link)) = self.links.get_mut(link as usize) {
-            link.send_frames(&mut self.ring, &mut self.chunks);
-            link.move_bulk(Direction::Out, &mut self.ring);
+            link.send_frames(&mut self.ring.requests, &mut self.chunks);
+            link.move_bulk(Direction::Out, &mut self.ring.requests);
         }
     }
 
@@ -158,6 +165,7 @@ impl Transport for Tcp {
 
     fn shut_down(&mut self) -> bool {
         self.busy.clear();
+        self.ring.forget();
         self.links.drain(..).flatten().for_each(|mut link| link.end(""));
         true
     }

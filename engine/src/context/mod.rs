@@ -86,6 +86,11 @@ impl Context {
         self.node
     }
 
+    /// What its TCP links run on, and why io_uring was passed over. `None` if it cannot use TCP.
+    pub fn io(&self) -> Option<&crate::IoInfo> {
+        self.wires.io()
+    }
+
     /// Makes `count` zeroed buffers of `len` bytes, on this context's node and registered with the
     /// NIC. Every context of the endpoint can use them at full speed.
     pub fn pool(&self, count: usize, len: usize) -> Result<Pool> {

@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use weftline::{Builder, Context, Endpoint, Transport};
+use weftline::{Builder, Context, Endpoint, Io, Transport};
 use weftline_verbs::strict::{Network, Nic};
 
 use super::PATIENCE;
@@ -15,7 +15,10 @@ pub const B: usize = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fabric {
+    /// TCP on io_uring.
     Tcp,
+    /// TCP on epoll.
+    Epoll,
     /// The devices in `WEFT_TEST_DEVICES`, perhaps on an emulated CPU.
     Verbs,
     /// Two devices in memory, which enforce what Soft-RoCE forgives.
@@ -55,14 +58,15 @@ impl Fabric {
 
     pub fn transport(self) -> Transport {
         match self {
-            Self::Tcp => Transport::Tcp,
+            Self::Tcp | Self::Epoll => Transport::Tcp,
             Self::Verbs | Self::Strict(_) => Transport::Verbs,
         }
     }
 
     /// Settings that allow this fabric alone.
     pub fn builder(self, side: usize) -> Builder {
-        self.mixed(side).transports([self.transport()])
+        let builder = self.mixed(side).transports([self.transport()]);
+        if self == Self::Tcp { builder.io(Io::IoUring) } else { builder }
     }
 
     /// Settings that allow every transport, with this fabric's device if it has one.
@@ -73,6 +77,9 @@ impl Fabric {
             Endpoint::builder().listen((Ipv4Addr::LOCALHOST, 0)).timeout(PATIENCE * 2);
         if let Self::Strict(network) = self {
             builder = builder.verbs_library(network.library());
+        }
+        if self == Self::Epoll {
+            builder = builder.io(Io::Epoll);
         }
         match self.device(side) {
             Some(device) => builder.device(device),
@@ -93,7 +100,7 @@ impl Fabric {
 
     /// A count or a size: `emulated` where the CPU or the NIC may be a hundred times slower.
     pub fn scale<T>(self, native: T, emulated: T) -> T {
-        if self == Self::Tcp { native } else { emulated }
+        if self.transport() == Transport::Tcp { native } else { emulated }
     }
 
     /// A timeout that a test can wait out, and that a live peer on a busy host still meets.

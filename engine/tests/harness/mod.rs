@@ -4,7 +4,7 @@
 //! A test is a `fn(Fabric)`, and [`suite!`] makes a `#[test]` of it for each fabric. Every endpoint
 //! listens on loopback, and dials only ports that its test has bound.
 
-#![allow(dead_code, unused_imports, reason = "each test binary uses a part of the harness")]
+#![allow(dead_code, unused_imports, unused_macros, reason = "each test binary uses a part")]
 
 mod bytes;
 mod drive;
@@ -53,15 +53,22 @@ pub fn assert_lost(error: &Error) {
 /// - `real_fabrics`: they stay in this process, and would measure the strict NIC by mistake.
 /// - `with_rdma`: they stay in this process, and need a fabric with an RDMA device.
 /// - `with_processes`: they start others, which the fabric must reach too. The strict NIC cannot.
+/// - `without_epoll`: likewise, and they check a promise that epoll does not make.
 macro_rules! suite {
     (
         $(every_fabric: [$($every:ident),* $(,)?],)?
         $(real_fabrics: [$($real:ident),* $(,)?],)?
         $(with_rdma: [$($rdma:ident),* $(,)?],)?
         $(with_processes: [$($process:ident),* $(,)?],)?
+        $(without_epoll: [$($ring:ident),* $(,)?],)?
     ) => {
         mod tcp {
-            suite!(@each Tcp, cfg(test), $($($every)*)? $($($real)*)? $($($process)*)?);
+            suite!(
+                @each Tcp, cfg(test), $($($every)*)? $($($real)*)? $($($process)*)? $($($ring)*)?
+            );
+        }
+        mod epoll {
+            suite!(@each Epoll, cfg(test), $($($every)*)? $($($real)*)? $($($process)*)?);
         }
         mod strict {
             suite!(@strict $($($every)*)? $($($rdma)*)?);
@@ -70,7 +77,7 @@ macro_rules! suite {
             suite!(
                 @each Verbs,
                 ignore = "needs an RDMA device: scripts/test runs it on Soft-RoCE",
-                $($($every)*)? $($($real)*)? $($($rdma)*)? $($($process)*)?
+                $($($every)*)? $($($real)*)? $($($rdma)*)? $($($process)*)? $($($ring)*)?
             );
         }
     };

@@ -1,0 +1,152 @@
+//! The io_uring instance and its provided buffers.
+//!
+//! The only memory that the kernel writes on its own time is those buffers. One belongs to the
+//! kernel from when it is published until a completion names it.
+
+use std::io;
+use std::sync::atomic::{AtomicU16, Ordering};
+
+use io_uring::types::{BufRingEntry, Fd};
+use io_uring::{EnterFlags, IoUring, cqueue, opcode};
+use weftline_topology::NodeMemory;
+
+use crate::Error;
+use crate::ring::{Event, Request};
+
+const SUBMISSIONS: u32 = 64;
+const COMPLETIONS: u32 = 256;
+const GROUP: u16 = 0;
+/// Room for the ring of buffer descriptors, ahead of the buffers.
+const DESCRIPTORS_LEN: usize = 4096;
+/// Not a power of two, so that the buffers' first lines fall in different cache sets.
+const BUFFER_LEN: usize = 32 * 1024 - 64;
+
+pub(crate) struct Uring {
+    uring: IoUring,
+    /// `None` only while it is being leaked.
+    memory: Option<NodeMemory>,
+    base: *mut u8,
+    buffers: u16,
+    tail: u16,
+    /// The completion that is being handled, and how many of its last bytes are left.
+    current: Option<(cqueue::Entry, usize)>,
+}
+
+impl Uring {
+    /// Makes a ring for the calling thread, with `buffers` (a power of two up to 256) on `node`.
+    pub(crate) fn new(node: Option<usize>, buffers: u16) -> Result<Self, Error> {
+        assert!(buffers.is_power_of_two() && buffers <= 256);
+        let uring = IoUring::builder()
+            .dontfork()
+            .setup_cqsize(COMPLETIONS)
+            .setup_submit_all()
+            .setup_single_issuer()
+            .setup_defer_taskrun()
+            .setup_taskrun_flag()
+            .build(SUBMISSIONS)?;
+        // A seccomp filter may forbid this call alone.
+        // SAFETY: no argument is passed, and no request is submitted.
+        unsafe { uring.submitter().enter::<()>(0, 0, 0, None) }?;
+        let memory =
+            NodeMemory::allocate(DESCRIPTORS_LEN + usize::from(buffers) * BUFFER_LEN, node)?;
+        let base = memory.as_ptr();
+        // SAFETY: the descriptors are page-aligned, and stay mapped until `drop` unregisters them.
+        unsafe { uring.submitter().register_buf_ring_with_flags(base as u64, buffers, GROUP, 0) }?;
+        let memory = Some(memory);
+        let mut ring = Self { uring, memory, base, buffers, tail: 0, current: None };
+        (0..buffers).for_each(|id| ring.provide(id));
+        Ok(ring)
+    }
+
+    /// Enters the kernel if there is anything to submit or to collect.
+    #[inline]
+    pub(crate) fn enter(&mut self, backlog: &mut Vec<Request>) -> io::Result<()> {
+        let mut queue = self.uring.submission();
+        let room = (queue.capacity() - queue.len()).min(backlog.len());
+        if room > 0 {
+            for Request { socket, name, events } in backlog.drain(..room) {
+                let request = match events {
+                    Some(events) => opcode::PollAdd::new(Fd(socket), events as u32).build(),
+                    None => opcode::RecvMulti::new(Fd(socket), GROUP).build(),
+                };
+                // SAFETY: neither kind of request points at memory.
+                unsafe { queue.push(&request.user_data(name)) }.expect("the queue has room");
+            }
+        }
+        let waiting = queue.len() as u32;
+        if waiting == 0 && !queue.taskrun() && !queue.cq_overflow() {
+            return Ok(());
+        }
+        drop(queue);
+        let flags = EnterFlags::GETEVENTS.bits();
+        // SAFETY: no argument is passed, and `waiting` requests are in the queue.
+        let entered = unsafe { self.uring.submitter().enter::<()>(waiting, 0, flags, None) };
+        match entered.as_ref().map_err(io::Error::raw_os_error) {
+            Err(Some(libc::EINTR | libc::EAGAIN | libc::EBUSY)) => Ok(()),
+            _ => entered.map(drop),
+        }
+    }
+
+    /// The next event, which must then be [consumed](Self::consume).
+    #[inline]
+    pub(crate) fn peek(&mut self) -> Option<(u64, Event<'_>)> {
+        if self.current.is_none() {
+            self.current = Some((self.uring.completion().next()?, usize::MAX));
+        }
+        let (entry, left) = self.current.as_ref()?;
+        let event = match cqueue::buffer_select(entry.flags()) {
+            Some(id) if entry.result() > 0 => {
+                let len = entry.result() as usize;
+                // SAFETY: the kernel filled `len` bytes of this buffer and has given it up. It is
+                // provided again only by `consume`, which cannot be called while the slice lives.
+                let bytes = unsafe { std::slice::from_raw_parts(self.buffer(id), len) };
+                Event::Received {
+                    bytes: &bytes[len.saturating_sub(*left)..],
+                    more: cqueue::more(entry.flags()),
+                }
+            }
+            _ => Event::Ended(entry.result()),
+        };
+        Some((entry.user_data(), event))
+    }
+
+    /// Keeps the last `left` bytes of the event for the next `peek`.
+    #[inline]
+    pub(crate) fn consume(&mut self, left: usize) {
+        let Some((entry, _)) = self.current.take() else { return };
+        match (left, cqueue::buffer_select(entry.flags())) {
+            (0, Some(id)) => self.provide(id),
+            (0, None) => {}
+            _ => self.current = Some((entry, left)),
+        }
+    }
+
+    fn buffer(&self, id: u16) -> *mut u8 {
+        assert!(id < self.buffers);
+        self.base.wrapping_add(DESCRIPTORS_LEN + usize::from(id) * BUFFER_LEN)
+    }
+
+    fn provide(&mut self, id: u16) {
+        let descriptors = self.base.cast::<BufRingEntry>();
+        // SAFETY: the index is masked to the ring, and the kernel does not read an entry at or
+        // past the tail.
+        let entry = unsafe { &mut *descriptors.add(usize::from(self.tail & (self.buffers - 1))) };
+        entry.set_addr(self.buffer(id) as u64);
+        entry.set_len(BUFFER_LEN as u32);
+        entry.set_bid(id);
+        self.tail = self.tail.wrapping_add(1);
+        // SAFETY: the tail is an aligned word of the first descriptor, which only we write.
+        let tail = unsafe { AtomicU16::from_ptr(BufRingEntry::tail(descriptors).cast_mut()) };
+        tail.store(self.tail, Ordering::Release);
+    }
+}
+
+impl Drop for Uring {
+    fn drop(&mut self) {
+        // Receives run only while this thread is inside the kernel, and find no buffer once the
+        // group is gone.
+        if self.uring.submitter().unregister_buf_ring(GROUP).is_err() {
+            std::mem::forget(self.memory.take());
+        }
+    }
+}
