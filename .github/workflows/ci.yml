@@ -29,4 +29,6 @@ jobs:
         with:
           path: ~/.cache/rxe-vm
           key: rxe-vm-ubuntu-24.04-${{ hashFiles('scripts/rxe-vm') }}
+      - name: Let the tests make network namespaces
+        run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: scripts/test
