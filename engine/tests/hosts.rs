@@ -5,6 +5,7 @@
 #[macro_use]
 mod harness;
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 use std::time::Instant;
@@ -20,7 +21,7 @@ suite! {
         peers_that_come_and_go_leave_nothing_behind,
         signals_have_no_effect,
         a_fork_has_no_effect,
-        it_works_where_memory_policy_is_forbidden,
+        it_works_where_memory_policy_and_cross_process_reads_are_forbidden,
         pollers_that_share_one_cpu_are_warned_and_take_turns,
     ],
 }
@@ -241,17 +242,21 @@ fn a_fork_has_no_effect(fabric: Fabric) {
     });
 }
 
-fn it_works_where_memory_policy_is_forbidden(fabric: Fabric) {
+fn it_works_where_memory_policy_and_cross_process_reads_are_forbidden(fabric: Fabric) {
     on_a_quiet_host(|| {
+        let log = Log::capture();
         seccomp::forbid(&[
             libc::SYS_mbind,
             libc::SYS_get_mempolicy,
             libc::SYS_set_mempolicy,
             libc::SYS_move_pages,
+            libc::SYS_process_vm_readv,
+            libc::SYS_process_vm_writev,
         ]);
         let mut pair = Pair::new(fabric);
         assert_eq!(pair.a.pool(4, LONG).unwrap().available(), 4);
         assert_works(&mut pair);
+        assert!(log.mentions("using the nearest memory"));
     });
 }
 
@@ -268,19 +273,120 @@ fn pollers_that_share_one_cpu_are_warned_and_take_turns(fabric: Fabric) {
         assert!(std::process::Command::new("taskset").args(taskset).status().unwrap().success());
         let endpoint = fabric.builder(A).contexts(2).open().unwrap();
         assert_eq!(endpoint.cores().unwrap(), [cpu, cpu], "they stay inside the allowed set");
-        assert!(!endpoint.placement_warnings().unwrap().is_empty());
-
-        let myself = endpoint.insert(&endpoint.address()).unwrap();
-        let threads = endpoint.spawn(move |context, _| {
-            for round in 0..100 {
-                let recv = context.recv(Filter::untagged(), vec![0]).post()?;
-                context.inject(myself.context(1 - context.index()), &[round]).post()?;
-                assert_eq!(context.wait(recv, PATIENCE)?.ok()?.data(), [round]);
-            }
-            Ok(current_cpu())
-        });
-        assert_eq!(threads.unwrap().join().unwrap(), [Some(cpu); 2]);
+        assert_warned_and_take_turns(&endpoint, "share");
     });
+}
+
+thread_local! {
+    static YIELDS: Cell<usize> = const { Cell::new(0) };
+}
+
+/// Stands in for the C library's in this program, to count each thread's calls.
+#[unsafe(no_mangle)]
+extern "C" fn sched_yield() -> libc::c_int {
+    YIELDS.set(YIELDS.get() + 1);
+    // SAFETY: the call takes no argument.
+    unsafe { libc::syscall(libc::SYS_sched_yield) as libc::c_int }
+}
+
+/// The endpoint must warn, with `word`. Its two contexts must yield when idle, and stay on their
+/// cores while they pass messages.
+#[track_caller]
+fn assert_warned_and_take_turns(endpoint: &Endpoint, word: &str) {
+    assert_names(&endpoint.placement_warnings().unwrap().join("; "), &[word]);
+    let myself = endpoint.insert(&endpoint.address()).unwrap();
+    let threads = endpoint.spawn(move |context, _| {
+        let before = YIELDS.get();
+        (0..100).for_each(|_| _ = context.poll());
+        assert!(YIELDS.get() > before + 50, "an idle poller does not yield");
+        for round in 0..100 {
+            let recv = context.recv(Filter::untagged(), vec![0]).post()?;
+            context.inject(myself.context(1 - context.index()), &[round]).post()?;
+            assert_eq!(context.wait(recv, PATIENCE)?.ok()?.data(), [round]);
+        }
+        Ok(current_cpu())
+    });
+    let ran_on: Vec<_> = threads.unwrap().join().unwrap().into_iter().flatten().collect();
+    assert_eq!(ran_on, endpoint.cores().unwrap());
+}
+
+/// The quota is only written where the engine reads it. The guest has a real one.
+#[test]
+fn pollers_under_a_cpu_quota_are_warned_and_take_turns() {
+    enter(module_path!(), "pollers_under_a_cpu_quota_are_warned_and_take_turns");
+    sandboxed(Fabric::Tcp, || {
+        cover("/sys/fs/cgroup");
+        shell(
+            "cd /sys/fs/cgroup; mkdir cpu
+             echo 50000 100000 | tee cpu.max >cpu/cpu.max",
+        );
+        assert_warned_and_take_turns(&Fabric::Tcp.builder(A).contexts(2).open().unwrap(), "quota");
+    });
+}
+
+#[test]
+fn without_rdma_core_tcp_is_used_and_verbs_says_what_to_install() {
+    enter(module_path!(), "without_rdma_core_tcp_is_used_and_verbs_says_what_to_install");
+    sandboxed(Fabric::Tcp, || {
+        // What the program itself needs is loaded by now.
+        for directory in ["/usr", "/lib", "/lib64"] {
+            if std::path::Path::new(directory).exists() {
+                cover(directory);
+            }
+        }
+        let mut pair = Pair::open(Fabric::Tcp.mixed(A), Fabric::Tcp.mixed(B));
+        assert_works(&mut pair);
+        let link = pair.link_up(A, pair.to_b).unwrap();
+        assert_eq!(link.transport, Transport::Tcp);
+        assert_names(&link.passed_over[0].1, &["libibverbs", "install rdma-core"]);
+        let required = Fabric::Tcp.mixed(A).transports([Transport::Verbs]).open();
+        assert_names(&required.unwrap_err(), &["libibverbs", "install rdma-core"]);
+    });
+}
+
+mod guest {
+    use super::*;
+
+    /// Runs `body` in a process of its own, in a cgroup that has this setting.
+    fn in_a_cgroup(file: &str, value: &str, body: impl FnOnce()) {
+        const GROUP: &str = "/sys/fs/cgroup/weftline-test";
+        let program = Program::new(|_| {
+            std::fs::write(format!("{GROUP}/cgroup.procs"), "0").unwrap();
+            body();
+        });
+        let make = format!(
+            "echo +cpu +cpuset >/sys/fs/cgroup/cgroup.subtree_control
+             mkdir {GROUP}; echo {value} >{GROUP}/{file}"
+        );
+        let undo =
+            format!("rmdir {GROUP}; echo -cpu -cpuset >/sys/fs/cgroup/cgroup.subtree_control");
+        let _group = Change::make(&make, &undo);
+        program.start().assert_succeeds();
+    }
+
+    #[test]
+    #[ignore = "needs the guest: scripts/test runs it there"]
+    fn pollers_stay_inside_a_cpuset_and_a_core_outside_it_is_refused() {
+        enter(module_path!(), "pollers_stay_inside_a_cpuset_and_a_core_outside_it_is_refused");
+        in_a_cgroup("cpuset.cpus", "1", || {
+            let endpoint = Fabric::Verbs.builder(A).contexts(2).open().unwrap();
+            assert_eq!(endpoint.cores().unwrap(), [1, 1]);
+            assert_warned_and_take_turns(&endpoint, "share");
+            let outside = Fabric::Verbs.builder(A).cores([0]).open();
+            let outside = outside.and_then(|endpoint| endpoint.token(0)?.open_pinned());
+            assert_names(&outside.unwrap_err(), &["CPU 0", "cpuset"]);
+        });
+    }
+
+    #[test]
+    #[ignore = "needs the guest: scripts/test runs it there"]
+    fn pollers_under_a_cpu_quota_are_warned_and_take_turns() {
+        enter(module_path!(), "pollers_under_a_cpu_quota_are_warned_and_take_turns");
+        in_a_cgroup("cpu.max", "150000 100000", || {
+            let endpoint = Fabric::Verbs.builder(A).contexts(2).open().unwrap();
+            assert_warned_and_take_turns(&endpoint, "quota");
+        });
+    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
 //! Who may connect: a holder of the address or the job key, and nobody else.
 
 use std::io::{ErrorKind as IoKind, Read, Write};
-use std::net::TcpStream;
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 
 use crate::addressing::greet;
 use crate::harness::*;
@@ -15,6 +15,7 @@ suite! {
         an_address_with_the_wrong_secret_is_refused,
         strangers_are_turned_away_and_disturb_nothing,
         silent_strangers_do_not_keep_peers_out,
+        another_version_is_refused_by_number_on_both_sides,
     ],
 }
 
@@ -119,12 +120,43 @@ fn strangers_are_turned_away_and_disturb_nothing(fabric: Fabric) {
 }
 
 fn silent_strangers_do_not_keep_peers_out(fabric: Fabric) {
+    let log = Log::capture();
     let mut pair = Pair::open(fabric.builder(A), fabric.builder(B).timeout(fabric.short_timeout()));
     let mut strangers: Vec<_> = (0..40).map(|_| stranger(&pair.b)).collect();
-    strangers[0].write_all(b"w").unwrap();
+    strangers[0].write_all(b"W").unwrap();
     pair.assert_carries(LONG);
     for stream in &strangers {
-        pair.until("the stranger is turned away", |_| is_closed(stream));
+        pair.doze_until("the stranger is turned away", |_| is_closed(stream).then_some(()));
+        let name = stream.local_addr().unwrap();
+        assert!(log.mentions(&format!("{name}: it did not finish the handshake in time")));
     }
+    pair.assert_carries(LONG);
+}
+
+/// Says `bytes` to B, and waits until it hangs up for a reason that starts with `why`.
+#[track_caller]
+fn assert_refuses(pair: &mut Pair, bytes: &[u8], why: &str) {
+    let (log, mut stream) = (Log::capture(), stranger(&pair.b));
+    stream.write_all(bytes).unwrap();
+    pair.doze_until("the stranger is turned away", |_| is_closed(&stream).then_some(()));
+    let line = format!("{}: {why}", stream.local_addr().unwrap());
+    assert!(log.mentions(&line), "{line:?} is not in the log");
+}
+
+fn another_version_is_refused_by_number_on_both_sides(fabric: Fabric) {
+    const PREAMBLE: &[u8] = b"WEFTLINE\x63\0";
+    let mut pair = Pair::new(fabric).linked();
+    assert_refuses(&mut pair, PREAMBLE, "its wire protocol is version 99");
+
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let place = listener.local_addr().unwrap().to_string();
+    let newer = pair.a.endpoint().insert_host(&place).unwrap();
+    let send = pair.a.send(newer, vec![1]).post();
+    listener.set_nonblocking(true).unwrap();
+    let (mut stream, _) = pair.doze_until("the endpoint dials", |_| listener.accept().ok());
+    stream.write_all(PREAMBLE).unwrap();
+    let error = pair.failure(A, send);
+    assert_eq!(error.kind(), ErrorKind::NotSent);
+    assert_names(&error, &[&place, "version 99", "upgrade"]);
     pair.assert_carries(LONG);
 }

@@ -1,7 +1,8 @@
 //! The engine's promises, each tested once through the public API and run on every fabric.
 //!
 //! A test is named `TOPIC::FABRIC::PROMISE`, so `cargo test --test conformance ::tcp::` picks a
-//! fabric. Those on `verbs` are ignored unless asked for, and need `WEFT_TEST_DEVICES`.
+//! fabric. Those on `verbs` are ignored unless asked for, and need `WEFT_TEST_DEVICES`. Those on
+//! `guest` also change their machine, and run only under `scripts/rxe-vm`.
 
 #[macro_use]
 #[path = "../harness/mod.rs"]
@@ -31,6 +32,7 @@ mod ranges;
 mod regions;
 mod rma;
 mod settings;
+mod streams;
 mod teardown;
 mod threads;
 mod transports;

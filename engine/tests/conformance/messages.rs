@@ -23,6 +23,7 @@ suite! {
         a_buffer_from_another_endpoints_pool_works,
         a_reply_goes_to_the_source,
     ],
+    on_sockets: [a_message_over_2_gib_arrives_exactly],
 }
 
 /// Zero, one, and either side of the inline sizes, the MTUs, the eager limit and larger steps.
@@ -93,17 +94,29 @@ fn every_size_can_arrive_before_its_receive(fabric: Fabric) {
     }
 }
 
-#[test]
-fn a_message_over_2_gib_arrives_exactly_on_tcp() {
+/// Asks for huge pages, since faults on small ones would take most of the test's time.
+fn huge_zeroes(len: usize) -> Vec<u8> {
+    let mut bytes = vec![0_u8; len];
+    let skip = bytes.as_ptr().align_offset(2 * MIB);
+    // SAFETY: the range is inside the vector, and the advice changes no byte.
+    unsafe { libc::madvise(bytes[skip..].as_mut_ptr().cast(), len - skip, libc::MADV_HUGEPAGE) };
+    bytes
+}
+
+fn a_message_over_2_gib_arrives_exactly(fabric: Fabric) {
     const LEN: usize = (2 << 30) + 4097;
+    // One fabric at a time, since the receive takes that much memory.
+    static TURN: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = TURN.lock();
     // Only the marked pages of the source take memory.
-    let mut bytes = vec![0; LEN];
+    let mut bytes = huge_zeroes(LEN);
     for (index, at) in (0..LEN).step_by(16 * MIB - 1).chain([LEN - 1]).enumerate() {
         bytes[at] = index as u8 + 1;
     }
-    let mut pair = Pair::new(Fabric::Tcp);
+    let mut pair = Pair::new(fabric);
     let send = pair.send(Tag(1), bytes);
-    let got = pair.receive(Tag(1), LEN);
+    let recv = pair.b.recv(Tag(1), huge_zeroes(LEN)).post().unwrap();
+    let got = pair.finish(B, recv);
     assert_eq!(got.len, LEN);
     assert_bytes(got.data(), pair.finish(A, send).data());
 }

@@ -10,6 +10,7 @@ suite! {
         two_processes_exchange_messages,
         two_processes_read_and_write_each_others_memory,
         a_sender_may_exit_as_soon_as_its_last_transmit_completes,
+        what_is_delivered_is_there_when_a_side_channel_says_so,
         a_killed_peer_fails_what_is_pending,
         a_peer_that_exits_fails_what_is_pending,
         a_stopped_peer_is_lost_after_the_timeout,
@@ -139,6 +140,38 @@ fn a_sender_may_exit_as_soon_as_its_last_transmit_completes(fabric: Fabric) {
         let recv = side.recv(len);
         assert_bytes(side.context.finish(0, recv).data(), &pattern(len, len));
     }
+}
+
+fn what_is_delivered_is_there_when_a_side_channel_says_so(fabric: Fabric) {
+    let lens = || [1, 600, EAGER_LIMIT, LONG].repeat(fabric.scale(25, 4)).into_iter().enumerate();
+    let program = Program::new(|parent| {
+        let mut side = Side::child(fabric.builder(B), parent);
+        let remote = side.attach();
+        side.context.set_level(Level::Delivery);
+        for (round, len) in lens() {
+            let posted = match round % 3 {
+                0 if len < LONG => side.send(pattern(round, len)),
+                _ => side.context.write(remote, 0, pattern(round, len)).post().unwrap(),
+            };
+            side.context.finish(0, posted);
+            parent.say("there");
+            side.context.until_some("the parent has looked", |_| parent.try_hear());
+        }
+    });
+    let (mut child, port) = (program.start(), Port::reserve());
+    let mut side = Side::parent(fabric.builder(A), &mut child, &port);
+    for (round, len) in lens() {
+        side.context.until_some("the child speaks", |_| child.channel.try_hear());
+        // Nothing polls between the word and the look.
+        if round % 3 == 0 && len < LONG {
+            let recv = side.recv(len);
+            assert_bytes(side.context.take_request(recv).unwrap().data(), &pattern(round, len));
+        } else {
+            assert_bytes(&contents(side.window.memory())[..len], &pattern(round, len));
+        }
+        child.channel.say("seen");
+    }
+    child.assert_succeeds();
 }
 
 /// Leaves every kind of operation pending on a child, and then has `end` put it out of reach.

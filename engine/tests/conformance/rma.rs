@@ -1,5 +1,7 @@
 //! Reads and writes move the right bytes, and complete at their initiator.
 
+use std::ptr::NonNull;
+
 use crate::harness::*;
 use crate::messages::sizes;
 
@@ -17,6 +19,7 @@ suite! {
         any_context_can_use_any_contexts_window,
         a_context_can_use_its_own_window,
         fresh_memory_at_an_old_address_is_the_memory_that_is_used,
+        fresh_memory_at_an_old_address_serves_messages_and_windows,
     ],
     with_rdma: [native_accesses_finish_while_the_target_does_not_poll],
 }
@@ -189,20 +192,42 @@ fn a_context_can_use_its_own_window(fabric: Fabric) {
     context.finish(0, close);
 }
 
+/// New pages, in place of this test's own at `old`.
+fn map_pages(old: Option<NonNull<u8>>) -> NonNull<u8> {
+    let at = old.map_or(std::ptr::null_mut(), |old| old.as_ptr().cast());
+    let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | old.map_or(0, |_| libc::MAP_FIXED);
+    // SAFETY: a fixed mapping replaces only this test's own, which no buffer holds by then.
+    let start = unsafe { libc::mmap(at, LONG, libc::PROT_READ | libc::PROT_WRITE, flags, -1, 0) };
+    assert_ne!(start, libc::MAP_FAILED);
+    NonNull::new(start.cast()).unwrap()
+}
+
+fn fresh_memory_at_an_old_address_serves_messages_and_windows(fabric: Fabric) {
+    let (mut pair, start) = (Pair::new(fabric), map_pages(None));
+    for round in 0..3 {
+        // SAFETY: the mapping is zeroed and is never unmapped, and the last round's window is gone.
+        let buffer = unsafe { Buffer::from_raw(map_pages(Some(start)), LONG) };
+        let recv = pair.b.recv(Tag(1), buffer).post().unwrap();
+        pair.send(Tag(1), pattern(round, LONG));
+        let buffer = pair.finish(B, recv).buffer.unwrap();
+        assert_bytes(&buffer, &pattern(round, LONG));
+
+        let window = pair.b.window(&Memory::new(buffer), both()).unwrap();
+        let remote = pair.a.attach(pair.to_b, &window.key()).unwrap();
+        assert_bytes(&pair.read(remote, 0, LONG), &pattern(round, LONG));
+        pair.write(remote, 0, pattern(round + 10, LONG));
+        await_contents(&mut pair, window.memory(), &pattern(round + 10, LONG));
+        let close = pair.b.close_window(&window).unwrap();
+        pair.finish(B, close);
+    }
+}
+
 fn fresh_memory_at_an_old_address_is_the_memory_that_is_used(fabric: Fabric) {
-    let map = |at: *mut libc::c_void, flags| {
-        let (access, flags) =
-            (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | flags);
-        // SAFETY: a fixed mapping replaces only this test's own, which no buffer holds by then.
-        let start = unsafe { libc::mmap(at, LONG, access, flags, -1, 0) };
-        assert_ne!(start, libc::MAP_FAILED);
-        start
-    };
     let mut pair = Pair::new(fabric);
     let (window, remote) = pair.attached(vec![0; LONG], both());
-    let start = map(std::ptr::null_mut(), 0);
+    let start = map_pages(None);
     for round in 0..3 {
-        let start = std::ptr::NonNull::new(map(start, libc::MAP_FIXED).cast()).unwrap();
+        let start = map_pages(Some(start));
         // SAFETY: the mapping is zeroed and is never unmapped, and the last round's buffer is gone.
         let mut buffer = unsafe { Buffer::from_raw(start, LONG) };
         buffer.copy_from_slice(&pattern(round, LONG));

@@ -2,28 +2,38 @@
 //! processes.
 //!
 //! A test is a `fn(Fabric)`, and [`suite!`] makes a `#[test]` of it for each fabric. Every endpoint
-//! listens on loopback, and dials only ports that its test has bound.
+//! listens on loopback or in its test's own network namespace, and dials only what its test has made.
 
 #![allow(dead_code, unused_imports, unused_macros, reason = "each test binary uses a part")]
 
 mod bytes;
+mod doze;
 mod drive;
 mod fabric;
+mod guest;
 mod log;
 mod pair;
 mod port;
 mod process;
+mod relay;
+mod sandbox;
 pub mod seccomp;
+mod warnings;
 
 pub use std::time::Duration;
 
 pub use bytes::{Backing, assert_bytes, contents, pattern};
+pub use doze::Doze;
 pub use drive::{Drive, MOMENT, PATIENCE};
 pub use fabric::{A, B, Fabric, open_all, open_one};
+pub use guest::Change;
 pub use log::Log;
 pub use pair::Pair;
 pub use port::Port;
 pub use process::{Channel, Process, Program, alone, enter};
+pub use relay::Relay;
+pub use sandbox::{Hosts, cover, sandboxed, shell};
+pub use warnings::warnings_during;
 pub use weftline::*;
 
 pub const KIB: usize = 1 << 10;
@@ -52,6 +62,8 @@ pub fn assert_lost(error: &Error) {
 /// - `every_fabric`: they stay in this process.
 /// - `real_fabrics`: they stay in this process, and would measure the strict NIC by mistake.
 /// - `with_rdma`: they stay in this process, and need a fabric with an RDMA device.
+/// - `without_devices`: they are `sandboxed`, where a real RDMA device does not reach.
+/// - `on_sockets`: they are about the sockets of TCP links.
 /// - `with_processes`: they start others, which the fabric must reach too. The strict NIC cannot.
 /// - `without_epoll`: likewise, and they check a promise that epoll does not make.
 macro_rules! suite {
@@ -59,19 +71,25 @@ macro_rules! suite {
         $(every_fabric: [$($every:ident),* $(,)?],)?
         $(real_fabrics: [$($real:ident),* $(,)?],)?
         $(with_rdma: [$($rdma:ident),* $(,)?],)?
+        $(without_devices: [$($boxed:ident),* $(,)?],)?
+        $(on_sockets: [$($socket:ident),* $(,)?],)?
         $(with_processes: [$($process:ident),* $(,)?],)?
         $(without_epoll: [$($ring:ident),* $(,)?],)?
     ) => {
         mod tcp {
             suite!(
                 @each Tcp, cfg(test), $($($every)*)? $($($real)*)? $($($process)*)? $($($ring)*)?
+                $($($boxed)*)? $($($socket)*)?
             );
         }
         mod epoll {
-            suite!(@each Epoll, cfg(test), $($($every)*)? $($($real)*)? $($($process)*)?);
+            suite!(
+                @each Epoll, cfg(test), $($($every)*)? $($($real)*)? $($($process)*)?
+                $($($boxed)*)? $($($socket)*)?
+            );
         }
         mod strict {
-            suite!(@strict $($($every)*)? $($($rdma)*)?);
+            suite!(@strict $($($every)*)? $($($rdma)*)? $($($boxed)*)?);
         }
         mod verbs {
             suite!(
