@@ -198,7 +198,7 @@ impl Builder {
         usize::from(context) < self.rx_contexts || usize::from(context) == self.context_count()
     }
 
-    fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         let timeout_ms = self.timeout.as_millis().try_into().unwrap_or(usize::MAX);
         let ranges = [
             ("the number of contexts", self.context_count(), 1, MAX_CONTEXTS),

@@ -43,6 +43,8 @@ pub enum Kind {
     Atomic,
     /// A flush.
     Flush,
+    /// The closing of a link.
+    Disconnect,
     /// The closing of a window.
     CloseWindow,
     /// The removal of a region from a dynamic window.

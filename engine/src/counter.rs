@@ -10,6 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use crate::patience::Patience;
+use crate::platform::Platform;
 use crate::{Error, ErrorKind, MAX_COUNTERS, Result};
 
 #[derive(Default)]
@@ -106,20 +107,26 @@ impl Counter {
     ///
     /// It fails with [`Failed`](ErrorKind::Failed) as soon as errors make up the shortfall.
     pub fn wait(&self, threshold: u64, timeout: Duration) -> Result<u64> {
-        wait_for(&[(self, threshold)], timeout, std::hint::spin_loop).map(|(_, count)| count)
+        wait_for(&[(self, threshold)], timeout, &Platform::Real, spin).map(|(_, count)| count)
     }
 
     /// Waits likewise until any counter has reached its threshold, and returns its position.
     pub fn wait_any(counters: &[(&Self, u64)], timeout: Duration) -> Result<usize> {
-        wait_for(counters, timeout, std::hint::spin_loop).map(|(position, _)| position)
+        wait_for(counters, timeout, &Platform::Real, spin).map(|(position, _)| position)
     }
 }
 
-/// The position and count of the first counter to reach its threshold.
+fn spin() -> Result<()> {
+    std::hint::spin_loop();
+    Ok(())
+}
+
+/// The position and count of the first counter to reach its threshold. `progress` can end the wait.
 pub(crate) fn wait_for(
     counters: &[(&Counter, u64)],
     timeout: Duration,
-    mut progress: impl FnMut(),
+    platform: &Platform,
+    mut progress: impl FnMut() -> Result<()>,
 ) -> Result<(usize, u64)> {
     let Some(&(first, first_threshold)) = counters.first() else {
         return Err(Error::invalid("there is no counter to wait for"));
@@ -142,14 +149,14 @@ pub(crate) fn wait_for(
                 return Err(Error::new(ErrorKind::Failed, text));
             }
         }
-        if !patience.lasts() {
+        if !patience.lasts(platform) {
             let count = first.get();
             let text = format!(
                 "after {timeout:?}, a counter is at {count} of {first_threshold}; is its context polling?"
             );
             return Err(Error::new(ErrorKind::TimedOut, text));
         }
-        progress();
+        progress()?;
     }
 }
 

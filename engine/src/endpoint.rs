@@ -2,7 +2,7 @@
 
 use std::fmt;
 use std::net::SocketAddr;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use weftline_topology::{Placement, Topology};
@@ -11,6 +11,7 @@ use weftline_verbs::{Device, Library};
 use crate::address_vector::AddressVector;
 use crate::control::ControlThread;
 use crate::mailbox::{Command, Commands, Desk, lock};
+use crate::platform::Platform;
 use crate::{
     Address, Builder, Capability, Context, Error, ErrorKind, Io, Peer, Result, Transport, host,
 };
@@ -26,17 +27,34 @@ pub(crate) struct Shared {
     pub(crate) peers: Mutex<AddressVector>,
     pub(crate) desks: Vec<Arc<Desk>>,
     pub(crate) commands: Commands,
-    /// The control thread's clock, in milliseconds.
-    pub(crate) now_ms: AtomicU64,
+    pub(crate) platform: Platform,
+}
+
+impl Shared {
+    pub(crate) fn new(
+        settings: Builder,
+        platform: Platform,
+        address: Address,
+        namespace: u32,
+        (device, tcp): Transports,
+        commands: Commands,
+    ) -> Self {
+        let peers = Mutex::new(AddressVector::new(address.incarnation as u32));
+        // The last is the background context's.
+        let desks = (0..=settings.context_count()).map(|_| Desk::new(settings.holding_budget));
+        let desks = desks.map(Arc::new).collect();
+        Self { settings, address, namespace, device, tcp, peers, desks, commands, platform }
+    }
 }
 
 struct Inner {
     shared: Arc<Shared>,
     local_addr: SocketAddr,
-    topology: Topology,
+    topology: OnceLock<Result<Topology>>,
     placement: OnceLock<Result<Arc<Placement>>>,
     taken: Vec<AtomicBool>,
-    _control: ControlThread,
+    /// Dropping it stops the control logic.
+    _control: Box<dyn Send + Sync>,
 }
 
 /// One address with many contexts.
@@ -55,30 +73,27 @@ impl Endpoint {
     pub(crate) fn open(mut settings: Builder) -> Result<Self> {
         let topology = Topology::discover().map_err(Error::resources)?;
         settings.verbs.near = Some(settings.listen.ip().to_canonical());
-        let (device, tcp) = open_transports(&settings)?;
+        let transports = open_transports(&settings, &Platform::Real)?;
         let listener = host::listen(settings.listen)?;
         let local_addr = listener.local_addr().map_err(Error::resources)?;
         let namespace = host::namespace();
-        let address = host::new_address(local_addr, namespace);
-        // The last is the background context.
-        let contexts = 0..=settings.context_count();
-        let (control, shared) =
-            ControlThread::start(listener, topology.allowed(), |commands| Shared {
-                peers: Mutex::new(AddressVector::new(address.incarnation as u32)),
-                desks: contexts
-                    .clone()
-                    .map(|_| Arc::new(Desk::new(settings.holding_budget)))
-                    .collect(),
-                now_ms: AtomicU64::new(0),
-                settings,
-                address,
-                namespace,
-                device,
-                tcp,
-                commands,
-            })?;
-        let taken = contexts.map(|_| AtomicBool::new(false)).collect();
-        let placement = OnceLock::new();
+        let address = host::new_address(local_addr, namespace, &Platform::Real);
+        let (control, shared) = ControlThread::start(listener, topology.allowed(), |commands| {
+            Shared::new(settings, Platform::Real, address, namespace, transports, commands)
+        })?;
+        Self::assemble(shared, local_addr, Some(topology), control)
+    }
+
+    /// Without a `topology`, it is read when it is first needed.
+    pub(crate) fn assemble(
+        shared: Arc<Shared>,
+        local_addr: SocketAddr,
+        topology: Option<Topology>,
+        control: impl Send + Sync + 'static,
+    ) -> Result<Self> {
+        let taken = shared.desks.iter().map(|_| AtomicBool::new(false)).collect();
+        let topology = topology.map(Ok).map_or_else(OnceLock::new, OnceLock::from);
+        let (placement, control) = (OnceLock::new(), Box::new(control));
         let inner = Inner { shared, local_addr, topology, placement, taken, _control: control };
         let endpoint = Self(Arc::new(inner));
         if endpoint.shared().settings.cores.is_some() {
@@ -161,7 +176,7 @@ impl Endpoint {
     pub(crate) fn spare_cpus(&self) -> Vec<usize> {
         match self.0.placement.get() {
             Some(Ok(placement)) => placement.spare(),
-            _ => self.0.topology.allowed(),
+            _ => self.topology().map_or(&[][..], Topology::allowed),
         }
         .to_vec()
     }
@@ -177,8 +192,13 @@ impl Endpoint {
         self.placement().map(|placement| placement.warnings())
     }
 
+    fn topology(&self) -> Result<&Topology> {
+        let discover = || Topology::discover().map_err(Error::resources);
+        self.0.topology.get_or_init(discover).as_ref().map_err(Error::clone)
+    }
+
     fn placement(&self) -> Result<&Arc<Placement>> {
-        let (shared, topology) = (self.shared(), &self.0.topology);
+        let (shared, topology) = (self.shared(), self.topology()?);
         let place = || {
             let near = match &shared.device {
                 Ok(device) => topology.node_of_rdma_device(&device.port().device),
@@ -195,10 +215,10 @@ impl Endpoint {
     }
 }
 
-type Transports = (Result<Arc<Device>, String>, Result<(), String>);
+pub(crate) type Transports = (Result<Arc<Device>, String>, Result<(), String>);
 
 /// Opens what the settings allow, and checks the capabilities against it.
-fn open_transports(settings: &Builder) -> Result<Transports> {
+pub(crate) fn open_transports(settings: &Builder, platform: &Platform) -> Result<Transports> {
     let allowed = |transport| match settings.transports.contains(&transport) {
         true => Ok(()),
         false => Err("the endpoint's settings do not allow it".to_owned()),
@@ -206,13 +226,18 @@ fn open_transports(settings: &Builder) -> Result<Transports> {
     let unsupported = |text: String| Err(Error::new(ErrorKind::Unsupported, text));
     let choice = &settings.verbs;
     let device = allowed(Transport::Verbs).and_then(|()| {
-        let library = settings.verbs_library.map_or_else(Library::system, Ok);
+        let system = || match platform.is_real() {
+            true => Library::system(),
+            false => Err(weftline_verbs::Error::NoDevice),
+        };
+        let library = settings.verbs_library.map_or_else(system, Ok);
         let device = library.and_then(|library| Device::open(library, choice));
         device.map_err(|error| error.to_string())
     });
     // Unless io_uring is required, epoll is enough: each context tries for a ring of its own.
     let io = settings.io.unwrap_or(Io::Epoll);
-    let mut tcp = match allowed(Transport::Tcp).map(|()| weftline_uring::probe(io)) {
+    let probe = |()| if platform.is_real() { weftline_uring::probe(io) } else { Ok(()) };
+    let mut tcp = match allowed(Transport::Tcp).map(probe) {
         Ok(Err(error)) if settings.io.is_some() => return unsupported(error.to_string()),
         probed => probed.and_then(|probed| probed.map_err(|error| error.to_string())),
     };

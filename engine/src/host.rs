@@ -1,4 +1,4 @@
-//! What an endpoint needs from its host: a listening socket, the addresses that reach it, and chance.
+//! What an endpoint needs from its host: a listening socket, and the addresses that reach it.
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener};
@@ -7,14 +7,8 @@ use std::os::unix::fs::MetadataExt;
 use sha2::{Digest, Sha256};
 use socket2::{Domain, Socket, Type};
 
+use crate::platform::Platform;
 use crate::{Address, Error, Result};
-
-/// Random bytes, fit for secrets.
-pub(crate) fn random<const N: usize>() -> [u8; N] {
-    let mut bytes = [0; N];
-    getrandom::fill(&mut bytes).expect("Linux has a source of random bytes");
-    bytes
-}
 
 /// Listens at `address`. The IPv6 wildcard takes IPv4 too, and only IPv4 on a host without IPv6.
 pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {
@@ -46,7 +40,7 @@ pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {
 pub(crate) fn namespace() -> u32 {
     let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
     let (Ok(boot), Ok(network)) = (boot, std::fs::metadata("/proc/thread-self/ns/net")) else {
-        return u32::from_le_bytes(random()) | 1;
+        return u32::from_le_bytes(Platform::Real.random()) | 1;
     };
     let digest =
         Sha256::new().chain_update(boot).chain_update(network.ino().to_le_bytes()).finalize();
@@ -54,13 +48,19 @@ pub(crate) fn namespace() -> u32 {
 }
 
 /// A new address for a listener bound to `bound`, in the namespace `namespace`.
-pub(crate) fn new_address(bound: SocketAddr, namespace: u32) -> Address {
+pub(crate) fn new_address(bound: SocketAddr, namespace: u32, platform: &Platform) -> Address {
     let (host, ips) = match bound.ip() {
         ip if ip.is_unspecified() => (namespace, own_ips(ip.is_ipv6())),
         ip => (0, vec![ip.to_canonical()]),
     };
-    let incarnation = u64::from_le_bytes(random());
-    Address { incarnation, secret: random(), host, port: bound.port(), ips: Address::fit(ips) }
+    let incarnation = u64::from_le_bytes(platform.random());
+    Address {
+        incarnation,
+        secret: platform.random(),
+        host,
+        port: bound.port(),
+        ips: Address::fit(ips),
+    }
 }
 
 /// The addresses by which other hosts may reach this one, the likeliest first.

@@ -32,15 +32,20 @@ mod control;
 mod counter;
 mod endpoint;
 mod error;
+mod event;
 mod host;
 mod mailbox;
 #[allow(unsafe_code)]
 mod memory;
 mod patience;
 mod peer;
+mod platform;
 #[forbid(unsafe_code)]
 mod protocol;
 mod ranges;
+mod report;
+#[cfg(feature = "sim")]
+pub mod sim;
 mod slab;
 mod tag;
 mod terms;
@@ -58,11 +63,15 @@ pub use context::{Claim, Context, Envelope, RecvOp, RmaOp, SendOp};
 pub use counter::Counter;
 pub use endpoint::{Endpoint, Token};
 pub use error::{Error, ErrorKind, Refused, Result};
+pub use event::Event;
 #[cfg(feature = "cuda")]
 pub use memory::CudaMemory;
 pub use memory::{Buffer, Destination, DeviceMemory, Memory, Payload, Pool, SharedBuffer};
 pub use peer::{LinkInfo, Peer, Target, Transport};
 pub use ranges::Ranges;
+pub use report::{
+    LinkReport, LinkState, Listed, MessageReport, OperationReport, ReceiveReport, Report,
+};
 pub use tag::{Filter, Tag, TagFormat};
 pub use threads::{Stop, Threads};
 pub use weftline_uring::{Io, IoInfo};

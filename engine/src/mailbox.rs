@@ -1,10 +1,11 @@
 //! What contexts and the control thread say to each other. None of it is per message.
 //!
 //! A context sends at most a few commands for each peer, link and window that it has. The control
-//! thread refuses new links to a context that has [`MAX_UNREAD`] events unread.
+//! thread refuses new links to a context that has [`MAX_UNREAD`] pieces of mail unread.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{SocketAddr, TcpStream};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crossbeam_queue::SegQueue;
@@ -13,7 +14,7 @@ use weftline_verbs::{QueuePair, Queues};
 
 use crate::protocol::Budget;
 use crate::terms::Terms;
-use crate::{LinkInfo, Peer};
+use crate::{Event, LinkInfo, Peer};
 
 pub(crate) const MAX_UNREAD: usize = 1 << 16;
 
@@ -49,9 +50,11 @@ pub(crate) enum Command {
     BulkLane {
         ticket: Ticket,
     },
+    /// It is `orderly` if nothing on the link was lost.
     CloseLink {
         ticket: Ticket,
         reason: String,
+        orderly: bool,
     },
     /// The answer is `Traded`, unless the link is lost first.
     Trade {
@@ -80,10 +83,19 @@ pub(crate) struct Known {
     pub(crate) rx_contexts: u16,
     /// For messages: `peer 3 (host:port)`.
     pub(crate) name: Arc<str>,
+    /// Each of its contexts' counts of polls, from its last heartbeat. The background context is last.
+    pub(crate) polls: Arc<[AtomicU32]>,
+}
+
+/// A connection that the control logic has handed over.
+pub(crate) enum Stream {
+    Tcp(TcpStream),
+    #[cfg(feature = "sim")]
+    Simulated(weftline_sim::Socket),
 }
 
 pub(crate) enum Connection {
-    Tcp(TcpStream),
+    Tcp(Stream),
     Rc(QueuePair),
 }
 
@@ -102,7 +114,7 @@ pub(crate) struct OpenLink {
 }
 
 /// To a context.
-pub(crate) enum Event {
+pub(crate) enum Mail {
     Resolved {
         peer: Peer,
         known: Known,
@@ -122,6 +134,12 @@ pub(crate) enum Event {
         ticket: Ticket,
         reason: String,
     },
+    /// The context at the other end of a lost link lives, so the loss was a fault and not a close.
+    LinkBroken {
+        identity: Peer,
+        ticket: Ticket,
+    },
+    Device(Event),
     /// A link that was asked for will not open.
     LinkRefused {
         identity: Peer,
@@ -130,7 +148,7 @@ pub(crate) enum Event {
     },
     BulkLane {
         ticket: Ticket,
-        stream: TcpStream,
+        stream: Stream,
     },
     Traded {
         handle: u64,
@@ -152,7 +170,14 @@ pub(crate) struct Listing {
 /// What one context shares with the control thread, on cache lines of its own.
 #[repr(align(128))]
 pub(crate) struct Desk {
-    pub(crate) events: SegQueue<Event>,
+    pub(crate) mail: SegQueue<Mail>,
+    /// The control thread's clock, which moves at each of its ticks.
+    pub(crate) now_ms: AtomicU64,
+    /// What the context says of itself at each tick that it sees.
+    pub(crate) polls: AtomicU32,
+    pub(crate) unmatched: AtomicUsize,
+    /// The context is being dropped, so the end of its links is no fault.
+    pub(crate) closing: AtomicBool,
     pub(crate) budget: Budget,
     pub(crate) windows: Mutex<BTreeMap<u64, Listing>>,
 }
@@ -160,7 +185,11 @@ pub(crate) struct Desk {
 impl Desk {
     pub(crate) fn new(holding_budget: usize) -> Self {
         Self {
-            events: SegQueue::new(),
+            mail: SegQueue::new(),
+            now_ms: AtomicU64::new(0),
+            polls: AtomicU32::new(0),
+            unmatched: AtomicUsize::new(0),
+            closing: AtomicBool::new(false),
             budget: Budget::new(holding_budget),
             windows: Mutex::default(),
         }
@@ -169,17 +198,22 @@ impl Desk {
 
 /// The control thread's mailbox.
 #[derive(Clone)]
-pub(crate) struct Commands(Arc<(SegQueue<Command>, mio::Waker)>);
+pub(crate) struct Commands(Arc<(SegQueue<Command>, Option<mio::Waker>)>);
 
 impl Commands {
-    pub(crate) fn new(waker: mio::Waker) -> Self {
+    pub(crate) fn new(waker: Option<mio::Waker>) -> Self {
         Self(Arc::new((SegQueue::new(), waker)))
     }
 
     pub(crate) fn send(&self, command: Command) {
         self.0.0.push(command);
         // If the wake-up fails, the thread's next tick finds the command.
-        let _ = self.0.1.wake();
+        let _ = self.0.1.as_ref().map(mio::Waker::wake);
+    }
+
+    #[cfg(feature = "sim")]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.0.is_empty()
     }
 
     pub(crate) fn next(&self) -> Option<Command> {

@@ -56,6 +56,15 @@ impl Target {
     pub fn context(self) -> Option<usize> {
         self.context.map(usize::from)
     }
+
+    /// The context, for a sentence.
+    pub(crate) fn place(self) -> String {
+        match self.context {
+            Some(BACKGROUND) => "the background context".to_owned(),
+            Some(index) => format!("context {index}"),
+            None => "the default context".to_owned(),
+        }
+    }
 }
 
 impl From<Peer> for Target {

@@ -19,6 +19,11 @@ impl<T> Slab<T> {
         self.entries.len() - self.free.len()
     }
 
+    /// Every index in use is below this.
+    pub(crate) fn bound(&self) -> usize {
+        self.entries.len()
+    }
+
     /// The index that the next `insert` will return.
     #[inline]
     pub(crate) fn next_index(&self) -> u32 {

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::address::{check_version, from_text, take};
 use crate::counter::Table;
-use crate::mailbox::{Desk, Event};
+use crate::mailbox::{Desk, Mail};
 use crate::{AtomicDomain, Counter, Error, Memory, Result};
 
 const KEY_VERSION: u8 = 1;
@@ -257,7 +257,7 @@ impl Window {
 
 impl Drop for Window {
     fn drop(&mut self) {
-        self.desk.events.push(Event::WindowDropped { key: self.key.secret });
+        self.desk.mail.push(Mail::WindowDropped { key: self.key.secret });
     }
 }
 

@@ -3,16 +3,19 @@
 //! Memory that a transport works on is *lent*: its payload moves in here, and comes out again only
 //! when the transport has let go. That is what lets the protocol do without `unsafe`.
 
-use std::net::TcpStream;
 use std::sync::{Arc, Once};
+use std::time::Duration;
 
 use weftline_transport::frame::MAX_LEN;
-use weftline_transport::{Action, LinkId, Outcome, Reach, Remote, Segment, Sink, Transport, Work};
+use weftline_transport::{
+    Action, Flow, LinkId, Outcome, Reach, Remote, Segment, Sink, Transport, Work,
+};
 use weftline_uring::Tcp;
 use weftline_verbs::{Device, Queues, Rc};
 
 use crate::endpoint::Shared;
-use crate::mailbox::Connection;
+use crate::mailbox::{Connection, Stream};
+use crate::platform::Platform;
 use crate::protocol::{Protocol, Purpose};
 use crate::slab::Slab;
 use crate::{Error, IoInfo, Payload, Result};
@@ -22,6 +25,8 @@ enum Carrier {
     None,
     Tcp,
     Rc,
+    #[cfg(feature = "sim")]
+    Simulated,
 }
 
 /// A link, as its transport knows it.
@@ -48,6 +53,11 @@ macro_rules! on {
         match ($wire.carrier, &mut $wires.tcp, &mut $wires.rc) {
             (Carrier::Tcp, Some($transport), _) => $call,
             (Carrier::Rc, _, Some($transport)) => $call,
+            #[cfg(feature = "sim")]
+            (Carrier::Simulated, ..) => match &mut $wires.simulated {
+                Some($transport) => $call,
+                None => $otherwise,
+            },
             _ => $otherwise,
         }
     };
@@ -102,6 +112,9 @@ pub(crate) struct Wires {
     rc: Option<Rc>,
     device: Option<Arc<Device>>,
     loans: Slab<Loan>,
+    pub(crate) platform: Platform,
+    #[cfg(feature = "sim")]
+    simulated: Option<weftline_sim::Streams>,
 }
 
 impl Wires {
@@ -110,17 +123,36 @@ impl Wires {
         shared: &Shared,
         node: Option<usize>,
     ) -> Result<(Self, Result<Arc<Queues>, String>)> {
-        let tcp = shared.tcp.is_ok().then(|| open_tcp(shared, node)).transpose()?;
+        let platform = shared.platform.clone();
+        let tcp = (shared.tcp.is_ok() && platform.is_real())
+            .then(|| open_tcp(shared, node))
+            .transpose()?;
         let rc = shared.device.clone().and_then(|device| {
             Rc::open(&device, node, shared.settings.context_count())
                 .map_err(|error| error.to_string())
         });
         let queues = rc.as_ref().map(|rc| Arc::clone(rc.queues())).map_err(String::clone);
-        if let (Err(reason), None) = (&queues, &tcp) {
+        if let (Err(reason), Err(_)) = (&queues, &shared.tcp) {
             return Err(Error::resources(reason));
         }
         let device = shared.device.clone().ok().filter(|_| rc.is_ok());
-        Ok((Self { tcp, rc: rc.ok(), device, loans: Slab::default() }, queues))
+        let wires = Self {
+            tcp,
+            rc: rc.ok(),
+            device,
+            loans: Slab::default(),
+            #[cfg(feature = "sim")]
+            simulated: match &platform {
+                Platform::Real => None,
+                Platform::Simulated(seat) => Some(weftline_sim::Streams::new(seat.network())),
+            },
+            platform,
+        };
+        Ok((wires, queues))
+    }
+
+    pub(crate) fn now(&self) -> Duration {
+        self.platform.now()
     }
 
     pub(crate) fn io(&self) -> Option<&IoInfo> {
@@ -133,7 +165,12 @@ impl Wires {
 
     pub(crate) fn attach(&mut self, id: LinkId, connection: Connection) -> Wire {
         let carrier = match (connection, &mut self.tcp, &mut self.rc) {
-            (Connection::Tcp(stream), Some(tcp), _) => {
+            #[cfg(feature = "sim")]
+            (Connection::Tcp(Stream::Simulated(socket)), ..) => {
+                self.simulated.as_mut().expect("the context is simulated").attach(id, socket);
+                Carrier::Simulated
+            }
+            (Connection::Tcp(Stream::Tcp(stream)), Some(tcp), _) => {
                 tcp.attach(id, stream);
                 Carrier::Tcp
             }
@@ -146,9 +183,14 @@ impl Wires {
         Wire { id, carrier }
     }
 
-    pub(crate) fn attach_bulk(&mut self, wire: Wire, stream: TcpStream) {
-        if let (Carrier::Tcp, Some(tcp)) = (wire.carrier, &mut self.tcp) {
-            tcp.attach_bulk(wire.id, stream);
+    pub(crate) fn attach_bulk(&mut self, wire: Wire, stream: Stream) {
+        match (wire.carrier, stream, &mut self.tcp) {
+            (Carrier::Tcp, Stream::Tcp(stream), Some(tcp)) => tcp.attach_bulk(wire.id, stream),
+            #[cfg(feature = "sim")]
+            (Carrier::Simulated, Stream::Simulated(socket), _) => {
+                self.simulated.as_mut().expect("it has the link").attach_bulk(wire.id, socket);
+            }
+            _ => {}
         }
     }
 
@@ -230,18 +272,26 @@ impl Wires {
         on!(self, wire, transport => transport.settle(wire.id), else true)
     }
 
+    pub(crate) fn flow(&mut self, wire: Wire) -> Flow {
+        on!(self, wire, transport => transport.flow(wire.id), else Flow::Idle)
+    }
+
     pub(crate) fn close(&mut self, wire: Wire) {
         on!(self, wire, transport => transport.close(wire.id), else ());
     }
 
     #[inline]
     pub(crate) fn poll(&mut self, protocol: &mut Protocol) {
-        let mut sink = Courier { protocol, loans: &mut self.loans };
+        let mut sink = Courier { protocol, loans: &mut self.loans, platform: &self.platform };
         if let Some(rc) = &mut self.rc {
             rc.poll(&mut sink);
         }
         if let Some(tcp) = &mut self.tcp {
             tcp.poll(&mut sink);
+        }
+        #[cfg(feature = "sim")]
+        if let Some(simulated) = &mut self.simulated {
+            simulated.poll(&mut sink);
         }
     }
 
@@ -249,6 +299,8 @@ impl Wires {
     pub(crate) fn shut_down(&mut self) {
         let tcp = self.tcp.take().is_none_or(|mut tcp| tcp.shut_down());
         let rc = self.rc.take().is_none_or(|mut rc| rc.shut_down());
+        #[cfg(feature = "sim")]
+        drop(self.simulated.take());
         let loans = std::mem::take(&mut self.loans);
         if !(tcp && rc) {
             tracing::warn!("a queue pair could not be destroyed, so its buffers are leaked");
@@ -276,9 +328,14 @@ impl Drop for Wires {
 struct Courier<'a> {
     protocol: &'a mut Protocol,
     loans: &'a mut Slab<Loan>,
+    platform: &'a Platform,
 }
 
 impl Sink for Courier<'_> {
+    fn now(&self) -> Duration {
+        self.platform.now()
+    }
+
     #[inline]
     fn frame(&mut self, link: LinkId, frame: &[u8]) {
         self.protocol.on_frame(link, frame);

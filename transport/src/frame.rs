@@ -6,6 +6,9 @@ pub const MAX_LEN: usize = 8192 + 126;
 /// The bytes that precede each frame.
 pub const PREFIX_LEN: usize = 2;
 
+/// What a link's count of frames starts at. It wraps at once, so that every link shows that it can.
+pub const COUNT_START: u32 = u32::MAX - 15;
+
 /// The length in a prefix was zero or above [`MAX_LEN`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct BadLength(pub usize);

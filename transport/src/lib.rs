@@ -7,9 +7,13 @@
 //!
 //! A transport knows nothing of tags, counters or completion levels.
 
+mod flow;
 pub mod frame;
 mod work;
 
+use std::time::Duration;
+
+pub use flow::{Flow, Gauge};
 pub use work::{Action, Outcome, Remote, Segment, Work, racy_copy};
 
 /// A link's index in its context. The protocol chooses it, and may use it again after
@@ -72,6 +76,10 @@ pub trait Transport {
     /// none. Asking hurries them along.
     fn settle(&mut self, link: LinkId) -> bool;
 
+    /// Whether the link's traffic has been getting through since the last call, which was tens of
+    /// milliseconds ago or more. It must be cheap on an idle link.
+    fn flow(&mut self, link: LinkId) -> Flow;
+
     /// Ends a link. Frames that have already arrived are still delivered; [`Sink::closed`] follows.
     fn close(&mut self, link: LinkId);
 
@@ -82,13 +90,16 @@ pub trait Transport {
 
 /// Receives what a poll finds.
 pub trait Sink {
+    /// The time since some fixed moment. It reads a clock, so ask only when it matters.
+    fn now(&self) -> Duration;
+
     /// The link's next frame. Its bytes come from the peer and are not to be trusted.
     fn frame(&mut self, link: LinkId, frame: &[u8]);
 
     /// The link's next frame is an [`Action::WriteNotify`], whose `len` bytes have landed.
     fn notified(&mut self, link: LinkId, word: u32, len: usize);
 
-    /// The peer's host has the link's first `frames` frames (a count that wraps).
+    /// The peer's host has the link's frames up to this count, from [`frame::COUNT_START`].
     fn arrived(&mut self, link: LinkId, frames: u32);
 
     /// The work posted with `token` is over. Unless it was done, the link is closing.

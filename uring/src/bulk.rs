@@ -23,6 +23,8 @@ pub(crate) struct Transfers {
     /// The first `finished` are over but not yet reported. The others shrink as they move.
     queue: VecDeque<(Segment, u32)>,
     finished: usize,
+    /// All the bytes that have moved.
+    pub(crate) total: u64,
     /// The ring will say when the socket is ready; until then there is no point in trying.
     pub(crate) watched: bool,
 }
@@ -68,6 +70,7 @@ impl Transfers {
             Ok(moved) => moved,
             Err(_) => return Err(io::Error::last_os_error()),
         };
+        self.total += moved as u64;
         while moved > 0 {
             let segment = &mut self.queue[self.finished].0;
             let step = segment.len.min(moved);

@@ -8,7 +8,7 @@ use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 
 use socket2::Socket;
-use weftline_transport::{LinkId, Outcome, Sink};
+use weftline_transport::{Flow, Gauge, LinkId, Outcome, Sink};
 
 use crate::bulk::{Direction, Transfers};
 use crate::inbox::Inbox;
@@ -23,6 +23,14 @@ const PULLABLE: u64 = 3;
 /// The link that a request's name belongs to.
 pub(crate) fn owner(name: u64) -> LinkId {
     (name >> 2) as LinkId
+}
+
+/// The bytes that a socket has been given and the peer's kernel has not acknowledged.
+fn unacknowledged(socket: &Socket) -> u64 {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: this request writes one int.
+    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+    bytes.try_into().unwrap_or(0)
 }
 
 pub(crate) struct Link {
@@ -43,6 +51,7 @@ pub(crate) struct Link {
     polls_since_end: u8,
     pub(crate) pushes: Transfers,
     pub(crate) pulls: Transfers,
+    gauges: [Gauge; 2],
     /// Whether the link is in its transport's list of links with work to do.
     pub(crate) listed: bool,
     /// Why the link is ending.
@@ -65,6 +74,7 @@ impl Link {
             polls_since_end: 0,
             pushes: Transfers::default(),
             pulls: Transfers::default(),
+            gauges: Default::default(),
             listed: false,
             ending: None,
         };
@@ -206,14 +216,18 @@ impl Link {
     /// Whether the peer's kernel has acknowledged all that was sent. Closing a socket with unread
     /// input resets it, which would throw the rest away.
     pub(crate) fn is_settled(&self) -> bool {
-        let acknowledged = |socket: &Socket| {
-            let mut bytes: libc::c_int = 0;
-            // SAFETY: this request writes one int.
-            unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
-            bytes == 0
-        };
+        let acknowledged = |socket| unacknowledged(socket) == 0;
         let sent = self.outbox.is_empty() && acknowledged(&self.socket);
         self.ending.is_some() || (sent && self.bulk.as_ref().is_none_or(acknowledged))
+    }
+
+    pub(crate) fn flow(&mut self) -> Flow {
+        let [frames, bulk] = &mut self.gauges;
+        let read = |gauge: &mut Gauge, socket, sent: u64| {
+            gauge.read(sent, || sent.saturating_sub(unacknowledged(socket)))
+        };
+        let bulk = self.bulk.as_ref().map(|socket| read(bulk, socket, self.pushes.total));
+        read(frames, &self.socket, self.outbox.total).max(bulk.unwrap_or(Flow::Idle))
     }
 
     /// Whether the link has ended, all that had arrived is taken, and the ring has no request of it.

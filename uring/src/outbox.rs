@@ -25,6 +25,8 @@ pub(crate) struct Outbox {
     chunk: Box<[u8]>,
     sent: usize,
     filled: usize,
+    /// All the bytes that the socket has taken.
+    pub(crate) total: u64,
 }
 
 impl Outbox {
@@ -54,12 +56,12 @@ impl Outbox {
         while self.sent < self.filled {
             let bytes = &self.chunk[self.sent..self.filled];
             match socket.send_with_flags(bytes, libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT) {
-                Ok(sent) => self.sent += sent,
+                Ok(sent) => (self.sent, self.total) = (self.sent + sent, self.total + sent as u64),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error),
             }
         }
-        let chunk = std::mem::take(self).chunk;
+        let chunk = std::mem::replace(self, Self { total: self.total, ..Self::default() }).chunk;
         if chunks.0.len() < SPARE_CHUNKS && !chunk.is_empty() {
             chunks.0.push(chunk);
         }

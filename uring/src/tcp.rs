@@ -2,7 +2,7 @@
 
 use std::net::TcpStream;
 
-use weftline_transport::{Action, LinkId, Reach, Sink, Transport, Work};
+use weftline_transport::{Action, Flow, LinkId, Reach, Sink, Transport, Work};
 
 use crate::bulk::Direction;
 use crate::link::{self, Link};
@@ -155,6 +155,10 @@ impl Transport for Tcp {
 
     fn settle(&mut self, link: LinkId) -> bool {
         !matches!(self.links.get(link as usize), Some(Some(link)) if !link.is_settled())
+    }
+
+    fn flow(&mut self, link: LinkId) -> Flow {
+        self.links.get_mut(link as usize).and_then(Option::as_mut).map_or(Flow::Idle, Link::flow)
     }
 
     fn close(&mut self, link: LinkId) {

@@ -21,6 +21,7 @@ mod sys;
 
 pub use device::{Choice, Device};
 pub use error::Error;
+pub use events::DeviceEvent;
 pub use inventory::{Gid, GidKind, Port};
 pub use probe::Probe;
 pub use queue_pair::{Offer, QueuePair};

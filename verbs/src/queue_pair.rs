@@ -118,6 +118,11 @@ impl QueuePair {
         self.offer
     }
 
+    /// The route that it was made for.
+    pub fn route(&self) -> Route {
+        self.route
+    }
+
     pub(crate) fn number(&self) -> u32 {
         self.offer.number
     }

@@ -61,6 +61,9 @@ pub struct Route {
 impl Device {
     /// The port's present addresses. It fails if the port is down.
     pub fn paths(&self) -> Result<Paths, Error> {
+        if let Some(reason) = self.broken.get() {
+            return Err(Error::NoPath(format!("{reason}; open a new endpoint to use it again")));
+        }
         let mut port = self.handle.port(self.port.number)?;
         port.gids.retain(|gid| self.gid_index.is_none_or(|index| index == gid.index));
         if !port.active || port.gids.is_empty() {

@@ -1,5 +1,7 @@
 //! Sending and receiving.
 
+use std::time::Duration;
+
 use super::{Context, tx_options};
 use crate::protocol::{Header, Options, Wanted};
 use crate::{Destination, Filter, Payload, Refused, Request, Result, Tag, Target};
@@ -78,6 +80,7 @@ impl Context {
             wanted: Wanted::Filter(filter.into()),
             buffer: buffer.into(),
             user: 0,
+            timeout: None,
         }
     }
 
@@ -95,7 +98,13 @@ impl Context {
 
     /// Starts to describe the receive of a claimed message.
     pub fn recv_claimed(&mut self, claim: Claim, buffer: impl Into<Destination>) -> RecvOp<'_> {
-        RecvOp { context: self, wanted: Wanted::Claim(claim), buffer: buffer.into(), user: 0 }
+        RecvOp {
+            context: self,
+            wanted: Wanted::Claim(claim),
+            buffer: buffer.into(),
+            user: 0,
+            timeout: None,
+        }
     }
 
     /// Cancels a receive that has not matched, which then completes as
@@ -161,6 +170,7 @@ pub struct RecvOp<'c> {
     wanted: Wanted,
     buffer: Destination,
     user: u64,
+    timeout: Option<Duration>,
 }
 
 impl RecvOp<'_> {
@@ -170,10 +180,21 @@ impl RecvOp<'_> {
         Self { user, ..self }
     }
 
+    /// Ends the receive as [`TimedOut`](crate::ErrorKind::TimedOut), at the first poll after this
+    /// long, unless a message has matched it. While such a receive waits, each poll reads the clock.
+    #[inline]
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+
     /// Posts the receive. If a message is waiting for it, the completion may be ready at once.
     #[inline]
     pub fn post(self) -> Result<Request, Refused> {
         let Context { protocol, wires, .. } = self.context;
-        protocol.receive(wires, self.wanted, self.buffer.0, self.user)
+        let request = protocol.receive(wires, self.wanted, self.buffer.0, self.user)?;
+        if let Some(timeout) = self.timeout {
+            protocol.set_deadline(request, wires.now().saturating_add(timeout));
+        }
+        Ok(request)
     }
 }

@@ -1,5 +1,6 @@
 //! The context: one thread's queues, links and memory.
 
+mod links;
 mod messages;
 mod options;
 mod rma;
@@ -8,6 +9,7 @@ mod windows;
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use weftline_topology::Placement;
@@ -23,8 +25,7 @@ use crate::patience::Patience;
 use crate::protocol::Protocol;
 use crate::wires::Wires;
 use crate::{
-    Buffer, Completion, Counter, Endpoint, Error, ErrorKind, Level, LinkInfo, Pool, Request,
-    Result, Target,
+    Buffer, Completion, Counter, Endpoint, Error, ErrorKind, Level, Peer, Pool, Request, Result,
 };
 
 /// How long a dropped context keeps trying to send what it has accepted.
@@ -37,7 +38,8 @@ const LINGER: Duration = Duration::from_secs(1);
 /// leave the thread that opened it.
 ///
 /// Dropping it sends what was already on its way, for at most a second. Then its links and windows
-/// close, and the buffers of unfinished operations are dropped.
+/// close, and the buffers of unfinished operations are dropped. [`close`](Self::close) waits for them
+/// instead.
 pub struct Context {
     wires: Wires,
     protocol: Protocol,
@@ -106,7 +108,7 @@ impl Context {
     /// to [`take`](Self::take). It does a bounded amount of work and never blocks.
     #[inline]
     pub fn poll(&mut self) -> usize {
-        let active = self.protocol.poll(&mut self.wires);
+        let active = self.progress();
         let ready = self.protocol.tx.ready() + self.protocol.rx.ready();
         if !active && ready == 0 && self.placement.as_ref().is_some_and(|it| it.is_crowded()) {
             std::thread::yield_now();
@@ -115,8 +117,11 @@ impl Context {
     }
 
     /// As `poll`, but returns whether it found anything.
+    #[inline]
     pub(crate) fn progress(&mut self) -> bool {
-        self.protocol.poll(&mut self.wires)
+        let found = self.protocol.poll(&mut self.wires);
+        self.wires.platform.polled(found);
+        found
     }
 
     /// Sets the level of this context's operations that name none.
@@ -184,7 +189,19 @@ impl Context {
         threshold: u64,
         timeout: Duration,
     ) -> Result<u64> {
-        wait_for(&[(counter, threshold)], timeout, || _ = self.poll()).map(|(_, count)| count)
+        self.wait_counters(&[(counter, threshold)], None, timeout).map(|(_, count)| count)
+    }
+
+    /// The same, for a count that `peer` is to bring about. It fails with
+    /// [`PeerLost`](ErrorKind::PeerLost) as soon as that peer is lost, or a link to it has broken.
+    pub fn wait_counter_from(
+        &mut self,
+        peer: Peer,
+        counter: &Counter,
+        threshold: u64,
+        timeout: Duration,
+    ) -> Result<u64> {
+        self.wait_counters(&[(counter, threshold)], Some(peer), timeout).map(|(_, count)| count)
     }
 
     /// Polls likewise until any counter has reached its threshold, and returns its position.
@@ -193,30 +210,21 @@ impl Context {
         counters: &[(&Counter, u64)],
         timeout: Duration,
     ) -> Result<usize> {
-        wait_for(counters, timeout, || _ = self.poll()).map(|(position, _)| position)
+        self.wait_counters(counters, None, timeout).map(|(position, _)| position)
     }
 
-    /// Makes the link to `target` ahead of traffic, and reports its transport. It polls for at
-    /// most the endpoint's timeout. It is also the way to try again after a link or a peer is lost.
-    pub fn connect(&mut self, target: impl Into<Target>) -> Result<LinkInfo> {
-        let target = target.into();
-        self.start_connect(target)?;
-        // The control thread gives up after the timeout, and knows the cause better.
-        let timeout = self.endpoint.shared().settings.timeout + Duration::from_secs(1);
-        self.poll_until(timeout, |context| context.link(target))?.ok_or_else(|| {
-            let text = format!("after {timeout:?}, {}", self.protocol.explain_link(target));
-            Error::new(ErrorKind::TimedOut, text)
+    #[inline]
+    fn wait_counters(
+        &mut self,
+        counters: &[(&Counter, u64)],
+        from: Option<Peer>,
+        timeout: Duration,
+    ) -> Result<(usize, u64)> {
+        wait_for(counters, timeout, &self.wires.platform.clone(), || {
+            from.map_or(Ok(()), |peer| self.protocol.check_source(peer))?;
+            self.poll();
+            Ok(())
         })
-    }
-
-    /// Starts what [`connect`](Self::connect) waits for. Poll, and ask [`link`](Self::link).
-    pub fn start_connect(&mut self, target: impl Into<Target>) -> Result<()> {
-        self.protocol.connect(target.into())
-    }
-
-    /// The link to `target`: `None` if it is not up yet, and an error if it failed or was lost.
-    pub fn link(&self, target: impl Into<Target>) -> Result<Option<LinkInfo>> {
-        self.protocol.link_info(target.into())
     }
 
     /// The loop of every blocking call. `None` means that the time ran out.
@@ -228,7 +236,7 @@ impl Context {
         let mut patience = Patience::new(timeout);
         loop {
             match check(self)? {
-                None if patience.lasts() => _ = self.poll(),
+                None if patience.lasts(&self.wires.platform) => _ = self.poll(),
                 outcome => return Ok(outcome),
             }
         }
@@ -237,7 +245,8 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        if !std::thread::panicking() {
+        self.protocol.desk().closing.store(true, Ordering::Release);
+        if !(std::thread::panicking() || self.wires.platform.is_dead()) {
             self.submit();
             let settle =
                 |context: &mut Self| Ok(context.protocol.settle(&mut context.wires).then_some(()));

@@ -1,4 +1,6 @@
 //! Which transports reach a peer. Verbs counts only if a probe crosses in both directions.
+//!
+//! The verdict stands until a link ends or the port changes. The next link then starts a new round.
 
 use std::time::Duration;
 
@@ -6,18 +8,22 @@ use weftline_verbs::{Offer, Paths, Probe, Route};
 
 use super::message::{Message, Reason};
 use super::{Control, Network};
+use crate::Transport;
 
 const LONGEST_PROBE: Duration = Duration::from_secs(3);
 
 #[derive(Default)]
 pub(super) struct Choice {
+    round: u32,
+    pub(super) stale: bool,
     /// What we told the peer of our port.
     paths: Option<Paths>,
     probe: Option<Trial>,
     /// Each transport's verdict, once it is in.
     pub(super) verbs: Option<Result<Route, String>>,
     pub(super) tcp: Option<Result<(), String>>,
-    pub(super) logged: bool,
+    /// The transport that the log last named.
+    pub(super) logged: Option<Transport>,
 }
 
 struct Trial {
@@ -38,26 +44,48 @@ impl<N: Network> Control<N> {
         &mut self.sessions.get_mut(&incarnation).expect("the session is open").choice
     }
 
-    pub(super) fn offer_transports(&mut self, incarnation: u64) {
+    /// Starts a new round if the verdict may be out of date. Returns whether it did.
+    pub(super) fn choose_again(&mut self, incarnation: u64) -> bool {
+        let has_device = self.shared.device.is_ok();
+        let Choice { round, stale, verbs, tcp, .. } = self.choice(incarnation);
+        let (again, round) =
+            (*stale && has_device && verbs.is_some() && tcp.is_some(), round.wrapping_add(1));
+        if again {
+            self.offer_transports(incarnation, round);
+        }
+        again
+    }
+
+    pub(super) fn offer_transports(&mut self, incarnation: u64, round: u32) {
+        self.probing.remove(&incarnation);
         let device = self.shared.device.clone();
         let paths = device.and_then(|device| device.paths().map_err(|error| error.to_string()));
         let choice = self.choice(incarnation);
+        *choice = Choice { round, logged: choice.logged, ..Choice::default() };
         choice.paths = paths.clone().ok();
         choice.verbs = paths.clone().err().map(Err);
         let tcp = self.shared.tcp.clone().map_err(Reason::new);
-        self.say(incarnation, &Message::Transports { verbs: paths.map_err(Reason::new), tcp });
+        self.say(
+            incarnation,
+            &Message::Transports { round, verbs: paths.map_err(Reason::new), tcp },
+        );
     }
 
     pub(super) fn on_transports(
         &mut self,
         incarnation: u64,
+        round: u32,
         verbs: Result<Paths, Reason>,
         tcp: Result<(), Reason>,
     ) -> Result<(), String> {
+        if round == self.choice(incarnation).round.wrapping_add(1) {
+            self.offer_transports(incarnation, round);
+        }
         let (shared, deadline) = (self.shared.clone(), self.now + self.timeout());
         let source = self.sessions[&incarnation].local_ip;
         let choice = self.choice(incarnation);
-        if choice.tcp.replace(shared.tcp.clone().and(tcp.map_err(on_the_peer))).is_some() {
+        let tcp = shared.tcp.clone().and(tcp.map_err(on_the_peer));
+        if round != choice.round || choice.tcp.replace(tcp).is_some() {
             return Err("it has started a new session".to_owned());
         }
         match (choice.paths.take(), verbs, &shared.device) {

@@ -12,9 +12,9 @@ use sha2::Sha256;
 
 use super::message::{self, Introduction, Mac, Message, Nonce, Reason};
 use super::{Conn, ConnId, Control, Network, Role};
+use crate::Peer;
 use crate::address_vector::{Entry, Spelling};
-use crate::mailbox::{Event, lock};
-use crate::{Peer, host};
+use crate::mailbox::{Mail, lock};
 
 /// How long one address is tried alone before the next is tried too.
 const STAGGER: Duration = Duration::from_millis(200);
@@ -100,7 +100,7 @@ impl<N: Network> Control<N> {
         }
         let Some(Entry { spelling: Some(spelling), incarnation }) = entry else {
             let cause = format!("{peer} has left, or was removed");
-            return self.tell(context, Event::PeerLost { peer, cause, forgotten: true });
+            return self.tell(context, Mail::PeerLost { peer, cause, forgotten: true });
         };
         if let Some(dial) = self.dials.get_mut(&peer) {
             dial.askers.insert(context);
@@ -150,7 +150,7 @@ impl<N: Network> Control<N> {
     fn try_next(&mut self, peer: Peer) {
         let Some(dial) = self.dials.get_mut(&peer) else { return };
         let Some(remote) = dial.untried.pop_front() else { return };
-        let (id, nonce) = (self.network.dial(remote), host::random());
+        let (id, nonce) = (self.network.dial(remote), self.shared.platform.random());
         dial.conns.push(id);
         dial.next_try = self.now + STAGGER;
         let role = Role::Dialling(Dialling { peer, nonce, transcript: None });
@@ -191,10 +191,8 @@ impl<N: Network> Control<N> {
             // It may have dialled us meanwhile.
             match incarnation.filter(|incarnation| self.sessions.contains_key(incarnation)) {
                 Some(incarnation) => self.introduce(incarnation, peer, context),
-                None => self.tell(
-                    context,
-                    Event::PeerLost { peer, cause: cause.clone(), forgotten: false },
-                ),
+                None => self
+                    .tell(context, Mail::PeerLost { peer, cause: cause.clone(), forgotten: false }),
             }
         }
     }
@@ -279,7 +277,7 @@ impl<N: Network> Control<N> {
         match (message, greeting.nonces) {
             _ if spent => return Err("the endpoint has closed all of its contexts".into()),
             (Message::Hello { nonce: theirs }, None) => {
-                let nonce = host::random();
+                let nonce = self.shared.platform.random();
                 greeting.nonces = Some([theirs, nonce]);
                 self.network.send(id, &message::preamble());
                 self.send(id, &Message::Challenge { nonce, incarnation: me.incarnation });
@@ -342,7 +340,7 @@ impl<N: Network> Control<N> {
         reason: &str,
     ) {
         self.strangers.remove(&id);
-        if reason == super::thread::HUNG_UP {
+        if reason == super::HUNG_UP {
             return tracing::debug!("{remote} hung up before it was admitted");
         }
         tracing::warn!("refused a connection from {remote}: {reason}");

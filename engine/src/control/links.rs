@@ -4,7 +4,7 @@
 //! comes, so two ends that ask at once simply pair up. With both offers in hand they reach the same
 //! choice of transport. Each hands its end to its context, and says `Ready` once it can receive.
 
-use std::net::TcpStream;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use weftline_verbs::QueuePair;
@@ -12,8 +12,8 @@ use weftline_verbs::QueuePair;
 use super::choice::on_the_peer;
 use super::message::{self, LinkOffer, Message, Reason};
 use super::{Conn, ContextState, Control, Network, Role};
-use crate::mailbox::{Connection, Event, MAX_UNREAD, OpenLink, Ticket, lock};
-use crate::{LinkInfo, Peer, Target, Transport, host};
+use crate::mailbox::{Connection, MAX_UNREAD, Mail, OpenLink, Stream, Ticket, lock};
+use crate::{LinkInfo, Peer, Target, Transport};
 
 pub(super) const CONTEXT_CLOSED: &str = "the context has closed";
 
@@ -31,6 +31,7 @@ pub(super) struct Link {
     lanes: [Lane; 2],
     /// Whether the context has been given its end.
     opened: bool,
+    nic_atomics: bool,
     /// When what the other end owes us is overdue.
     deadline: Option<Duration>,
     /// The trades that the other end has not answered.
@@ -41,12 +42,13 @@ struct Ours {
     granted: u32,
     can_dial: bool,
     queue_pair: Result<Option<QueuePair>, String>,
+    tcp: Result<(), String>,
 }
 
 #[derive(Default)]
 struct Lane {
     started: bool,
-    stream: Option<TcpStream>,
+    stream: Option<Stream>,
     /// Whether the other end has said `Ready`.
     ready: bool,
     finished: bool,
@@ -58,10 +60,11 @@ impl<N: Network> Control<N> {
     }
 
     fn add_link(&mut self, incarnation: u64, local: u16, remote: u16) -> Ticket {
-        let ticket = Ticket::from_le_bytes(host::random());
+        let ticket = Ticket::from_le_bytes(self.shared.platform.random());
         let session = self.sessions.get_mut(&incarnation).expect("the session is open");
         session.links.entry((local, remote)).or_default().push(ticket);
-        let (ours, theirs, info, dials, lanes, opened, deadline, trades) = Default::default();
+        let (ours, theirs, info, dials, lanes, opened, nic_atomics, deadline, trades) =
+            Default::default();
         let link = Link {
             incarnation,
             local,
@@ -72,6 +75,7 @@ impl<N: Network> Control<N> {
             dials,
             lanes,
             opened,
+            nic_atomics,
             deadline,
             trades,
         };
@@ -86,7 +90,7 @@ impl<N: Network> Control<N> {
             incarnation.and_then(|it| Some((it, self.sessions.get_mut(&it)?)))
         else {
             let refused =
-                Event::LinkRefused { identity, remote, reason: "the peer is lost".to_owned() };
+                Mail::LinkRefused { identity, remote, reason: "the peer is lost".to_owned() };
             return self.tell_after_grace(incarnation.unwrap_or(0), context, refused);
         };
         session.audience.insert(context);
@@ -116,7 +120,12 @@ impl<N: Network> Control<N> {
                 let (ticket, ours) = (Some(offer.ticket), answers.unwrap_or(0));
                 self.say(
                     incarnation,
-                    &Message::CloseLink { ticket, ours, reason: Reason::new("it was withdrawn") },
+                    &Message::CloseLink {
+                        ticket,
+                        ours,
+                        reason: Reason::new("it was withdrawn"),
+                        orderly: true,
+                    },
                 );
                 return Ok(());
             }
@@ -147,12 +156,17 @@ impl<N: Network> Control<N> {
     }
 
     fn offer(&mut self, ticket: Ticket) -> Result<(), String> {
-        let Some(link) = self.links.get_mut(&ticket).filter(|link| link.ours.is_none()) else {
+        let Some(link) = self.links.get(&ticket).filter(|link| link.ours.is_none()) else {
             return Ok(());
         };
+        // A new round needs the peer's answer, which brings us back here.
+        if self.choose_again(link.incarnation) {
+            return Ok(());
+        }
+        let link = self.links.get_mut(&ticket).expect("it was just seen");
         let (session, desk) =
             (&self.sessions[&link.incarnation], &self.shared.desks[usize::from(link.local)]);
-        let (route, queues) = match (
+        let (route, tcp, queues) = match (
             &session.choice.verbs,
             &session.choice.tcp,
             &self.contexts[usize::from(link.local)],
@@ -166,10 +180,10 @@ impl<N: Network> Control<N> {
                     "there is no background context, so the window's key is stale".to_owned()
                 );
             }
-            (Some(route), Some(_), ContextState::Open(queues)) => (route, queues),
+            (Some(route), Some(tcp), ContextState::Open(queues)) => (route, tcp.clone(), queues),
             _ => return Ok(()),
         };
-        if desk.events.len() > MAX_UNREAD {
+        if desk.mail.len() > MAX_UNREAD {
             return Err("the context has not polled for a long time".to_owned());
         }
         let receives = self.shared.settings.has_rx_half(link.local);
@@ -189,7 +203,8 @@ impl<N: Network> Control<N> {
             queue_pair: pair.as_ref().map(QueuePair::offer).map_err(Reason::new),
             can_dial: session.listener.is_some(),
         };
-        link.ours = Some(Ours { granted, can_dial: offer.can_dial, queue_pair: pair.map(Some) });
+        link.ours =
+            Some(Ours { granted, can_dial: offer.can_dial, queue_pair: pair.map(Some), tcp });
         let incarnation = link.incarnation;
         self.say(incarnation, &Message::Link(offer));
         Ok(())
@@ -210,26 +225,27 @@ impl<N: Network> Control<N> {
         let (transport, passed_over) = (Transport::Tcp, Vec::new());
         let mut info =
             LinkInfo { target, transport, passed_over, device: None, gid_index: None, mtu: None };
-        let connection =
-            match (pair, &session.choice.verbs, &session.choice.tcp, &self.shared.device) {
-                (Ok((Some(mut pair), offer)), Some(Ok(route)), _, Ok(device)) => {
-                    pair.connect(&offer).map_err(|error| error.to_string())?;
-                    (info.transport, info.device) =
-                        (Transport::Verbs, Some(device.port().device.clone()));
-                    (info.gid_index, info.mtu) = (Some(route.gid.index), Some(route.mtu));
-                    Some(Connection::Rc(pair))
-                }
-                (Err(verbs), _, Some(Err(tcp)), _) => {
-                    return Err(format!(
-                        "no transport reaches it: not verbs ({verbs}), nor TCP ({tcp})"
-                    ));
-                }
-                (pair, ..) => {
-                    info.passed_over.extend(pair.err().map(|reason| (Transport::Verbs, reason)));
-                    None
-                }
-            };
-        if !std::mem::replace(&mut session.choice.logged, true) {
+        let connection = match (pair, &ours.tcp, &self.shared.device) {
+            (Ok((Some(mut pair), offer)), _, Ok(device)) => {
+                let route = pair.route();
+                link.nic_atomics = route.atomics;
+                pair.connect(&offer).map_err(|error| error.to_string())?;
+                (info.transport, info.device) =
+                    (Transport::Verbs, Some(device.port().device.clone()));
+                (info.gid_index, info.mtu) = (Some(route.gid.index), Some(route.mtu));
+                Some(Connection::Rc(pair))
+            }
+            (Err(verbs), Err(tcp), _) => {
+                return Err(format!(
+                    "no transport reaches it: not verbs ({verbs}), nor TCP ({tcp})"
+                ));
+            }
+            (pair, ..) => {
+                info.passed_over.extend(pair.err().map(|reason| (Transport::Verbs, reason)));
+                None
+            }
+        };
+        if session.choice.logged.replace(info.transport) != Some(info.transport) {
             log_choice(&session.known.name, &info, self.shared.device.is_ok());
         }
         link.dials =
@@ -279,7 +295,7 @@ impl<N: Network> Control<N> {
         })
     }
 
-    pub(super) fn on_lane(&mut self, ticket: Ticket, bulk: bool, stream: TcpStream) {
+    pub(super) fn on_lane(&mut self, ticket: Ticket, bulk: bool, stream: Stream) {
         if let Some(link) = self.links.get_mut(&ticket) {
             link.lanes[usize::from(bulk)].stream = Some(stream);
             self.advance(ticket);
@@ -311,7 +327,7 @@ impl<N: Network> Control<N> {
         link.deadline = None;
         if let Some(stream) = lane.stream.take().filter(|_| transport == Transport::Tcp) {
             match bulk {
-                true => self.tell(context, Event::BulkLane { ticket, stream }),
+                true => self.tell(context, Mail::BulkLane { ticket, stream }),
                 false => self.open(ticket, Connection::Tcp(stream)),
             }
             if !dials {
@@ -319,7 +335,7 @@ impl<N: Network> Control<N> {
             }
         }
         if !bulk {
-            self.tell(context, Event::LinkReady { ticket });
+            self.tell(context, Mail::LinkReady { ticket });
         }
     }
 
@@ -340,24 +356,28 @@ impl<N: Network> Control<N> {
         link.opened = true;
         let (peer, remote, credit, granted) =
             (session.known.clone(), session.name_of(link.remote), theirs.credit, ours.granted);
-        let nic_atomics = matches!((&connection, &session.choice.verbs), (Connection::Rc(_), Some(Ok(route))) if route.atomics);
+        let nic_atomics = link.nic_atomics;
         let open =
             OpenLink { peer, remote, ticket, connection, info, nic_atomics, credit, granted };
         let (incarnation, context) = (link.incarnation, link.local);
-        self.tell_of(incarnation, context, Event::LinkOpen(Box::new(open)));
+        self.tell_of(incarnation, context, Mail::LinkOpen(Box::new(open)));
     }
 
-    /// Ends a link from this side.
+    /// Ends a link from this side, for a fault.
     pub(super) fn close_link(&mut self, ticket: Ticket, reason: &str) {
+        self.end_link(ticket, reason, false);
+    }
+
+    pub(super) fn end_link(&mut self, ticket: Ticket, reason: &str, orderly: bool) {
         if let Some(link) = self.links.get(&ticket) {
             let theirs = link.theirs.as_ref().map(|theirs| theirs.ticket);
             let reason = Reason::new(reason);
             self.say(
                 link.incarnation,
-                &Message::CloseLink { ticket: theirs, ours: ticket, reason },
+                &Message::CloseLink { ticket: theirs, ours: ticket, reason, orderly },
             );
         }
-        self.lose_link(ticket, reason);
+        self.lose_link(ticket, reason, orderly);
     }
 
     pub(super) fn on_close_link(
@@ -366,6 +386,7 @@ impl<N: Network> Control<N> {
         ticket: Option<Ticket>,
         theirs: Ticket,
         reason: &str,
+        orderly: bool,
     ) {
         let is_paired =
             |ours: &Ticket| self.links[ours].theirs.as_ref().is_some_and(|it| it.ticket == theirs);
@@ -373,25 +394,33 @@ impl<N: Network> Control<N> {
             self.sessions[&incarnation].links.values().flatten().copied().find(is_paired)
         });
         if let Some(ticket) = ticket.filter(|&ticket| self.link_of(incarnation, ticket).is_some()) {
-            self.lose_link(ticket, &format!("on the peer, {reason}"));
+            self.lose_link(ticket, &format!("on the peer, {reason}"), orderly);
         }
     }
 
     /// A context's link to itself loses both of its ends together.
-    fn lose_link(&mut self, ticket: Ticket, reason: &str) {
-        let Some(&Link { incarnation, local, remote, .. }) = self.links.get(&ticket) else {
+    fn lose_link(&mut self, ticket: Ticket, reason: &str, orderly: bool) {
+        let Some(&Link { incarnation, local, remote, opened, .. }) = self.links.get(&ticket) else {
             return;
         };
         let session = self.sessions.get_mut(&incarnation).expect("the session is open");
         let (identity, heeded) = (session.known.identity, session.audience.contains(&local));
         let tickets = session.links.remove(&(local, remote)).expect("it is listed");
-        let remote = session.name_of(remote);
+        let closing = self.shared.desks[usize::from(local)].closing.load(Ordering::Acquire);
+        let broken = !(orderly || closing);
+        session.choice.stale |= opened;
+        session.wrecks.remove(&(local, remote));
+        session.wrecks.extend((broken && opened).then_some(((local, remote), ticket)));
+        let (to, remote) = (remote, session.name_of(remote));
+        if broken {
+            self.say(incarnation, &Message::Broken { from: local, to });
+        }
         for ticket in tickets {
             let reason = reason.to_owned();
             if self.forget_link(ticket).is_some_and(|link| link.opened) {
-                self.tell_after_grace(incarnation, local, Event::LinkLost { ticket, reason });
+                self.tell_after_grace(incarnation, local, Mail::LinkLost { ticket, reason });
             } else if heeded {
-                self.tell_of(incarnation, local, Event::LinkRefused { identity, remote, reason });
+                self.tell_of(incarnation, local, Mail::LinkRefused { identity, remote, reason });
             }
         }
     }

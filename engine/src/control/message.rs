@@ -11,7 +11,9 @@ const MAGIC: &[u8; 8] = b"WEFTLINE";
 const WIRE_VERSION: u16 = 1;
 /// Room for the terms of a window with the most regions.
 const MAX_LEN: usize = 48 * 1024;
-const MAX_REASON_CHARS: usize = 400;
+/// Room for any message of a handshake, so that a stranger can make us hold little.
+const MAX_GREETING_LEN: usize = 512;
+const MAX_REASON_LEN: usize = 400;
 
 pub(super) type Nonce = [u8; 16];
 pub(super) type Mac = [u8; 32];
@@ -29,7 +31,9 @@ impl Reason {
     pub(super) fn new(text: impl ToString) -> Self {
         let printable =
             |c: char| if c == ' ' || c.is_ascii_graphic() || c.is_alphanumeric() { c } else { '?' };
-        Self(text.to_string().chars().take(MAX_REASON_CHARS).map(printable).collect())
+        let (text, mut room) = (text.to_string(), MAX_REASON_LEN);
+        let fits = |c: &char| room.checked_sub(c.len_utf8()).inspect(|&left| room = left).is_some();
+        Self(text.chars().map(printable).take_while(fits).collect())
     }
 }
 
@@ -89,8 +93,13 @@ pub(super) enum Message {
         ticket: Ticket,
         bulk: bool,
     },
-    Heartbeat,
+    /// Each context's count of polls. The background context is last.
+    Heartbeat {
+        polls: Vec<u32>,
+    },
+    /// Starts a round of choosing, or answers one.
     Transports {
+        round: u32,
         verbs: Result<Paths, Reason>,
         tcp: Result<(), Reason>,
     },
@@ -108,6 +117,7 @@ pub(super) enum Message {
         ticket: Option<Ticket>,
         ours: Ticket,
         reason: Reason,
+        orderly: bool,
     },
     Trade {
         ticket: Ticket,
@@ -118,6 +128,11 @@ pub(super) enum Message {
         ticket: Ticket,
         handle: u64,
         terms: Option<Terms>,
+    },
+    /// The link between these contexts has ended by a fault, and the sender's context lives.
+    Broken {
+        from: u16,
+        to: u16,
     },
 }
 
@@ -142,7 +157,7 @@ impl Reader {
         self.bytes.extend_from_slice(bytes);
     }
 
-    pub(super) fn next(&mut self) -> Result<Option<Message>, String> {
+    pub(super) fn next(&mut self, admitted: bool) -> Result<Option<Message>, String> {
         if !self.greeted {
             if !MAGIC.starts_with(&self.bytes[..self.bytes.len().min(MAGIC.len())]) {
                 return Err("it does not speak Weftline's protocol".to_owned());
@@ -159,8 +174,9 @@ impl Reader {
         }
         let Some((len, rest)) = self.bytes.split_first_chunk() else { return Ok(None) };
         let len = usize::from(u16::from_le_bytes(*len));
-        if len > MAX_LEN {
-            return Err(format!("it sent a control message of {len} bytes, above {MAX_LEN}"));
+        let most = if admitted { MAX_LEN } else { MAX_GREETING_LEN };
+        if len > most {
+            return Err(format!("it sent a control message of {len} bytes, above {most}"));
         }
         let Some(body) = rest.get(..len) else { return Ok(None) };
         let message = postcard::from_bytes(body)
@@ -180,7 +196,7 @@ mod tests {
     fn read(bytes: &[u8]) -> Result<Option<Message>, String> {
         let mut reader = Reader::default();
         reader.feed(bytes);
-        reader.next()
+        reader.next(true)
     }
 
     #[test]

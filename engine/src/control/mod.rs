@@ -7,31 +7,39 @@
 //! side sends on the first that it admitted, and reads both.
 
 mod choice;
+mod device;
 mod handshake;
 mod links;
 mod message;
 mod session;
+#[cfg(feature = "sim")]
+mod simulated;
 mod thread;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
-use std::net::{SocketAddr, TcpStream};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use weftline_verbs::Queues;
 
+#[cfg(feature = "sim")]
+pub(crate) use simulated::SimulatedControl;
 pub(crate) use thread::ControlThread;
 
 use crate::Peer;
 use crate::endpoint::Shared;
-use crate::mailbox::{Command, Event, Ticket};
+use crate::mailbox::{Command, Mail, Stream, Ticket};
 use message::{Message, Reader};
 
 type ConnId = usize;
 
 /// How often timers are looked at.
 const TICK: Duration = Duration::from_millis(50);
+
+const HUNG_UP: &str = "it closed the connection, or exited";
+const REFUSED: &str = "connection refused; check that the peer is listening there";
 
 /// The sockets under the control logic. What comes of a call is reported later, to [`Control`].
 trait Network {
@@ -112,27 +120,18 @@ impl<N: Network> Control<N> {
         self.shared.settings.timeout
     }
 
-    fn set_time(&mut self, now: Duration) {
-        self.now = now;
-        self.shared.now_ms.store(now.as_millis() as u64, Ordering::Relaxed);
-    }
-
-    /// Runs the timers that are due. Returns how soon to call again, if anything is waiting.
-    fn tick(&mut self) -> Option<Duration> {
+    /// Runs the timers that are due. Returns how soon to call again.
+    fn tick(&mut self) -> Duration {
         self.watch_probes();
         if self.now >= self.next_tick {
             self.next_tick = self.now + TICK;
+            let now_ms = self.now.as_millis() as u64;
+            self.shared.desks.iter().for_each(|desk| desk.now_ms.store(now_ms, Ordering::Relaxed));
             self.time_handshakes();
             self.time_sessions();
             self.time_links();
         }
-        let idle = self.conns.is_empty() && self.dials.is_empty() && self.farewells.is_empty();
-        let wait = if self.probing.is_empty() {
-            self.next_tick - self.now
-        } else {
-            Duration::from_millis(1)
-        };
-        (!idle).then_some(wait)
+        if self.probing.is_empty() { self.next_tick - self.now } else { Duration::from_millis(1) }
     }
 
     fn on_command(&mut self, command: Command) {
@@ -147,7 +146,9 @@ impl<N: Network> Control<N> {
                 self.want_link(context, identity, remote)
             }
             Command::BulkLane { ticket } => self.want_bulk_lane(ticket),
-            Command::CloseLink { ticket, reason } => self.close_link(ticket, &reason),
+            Command::CloseLink { ticket, reason, orderly } => {
+                self.end_link(ticket, &reason, orderly)
+            }
             Command::Trade { ticket, handle, key } => self.trade(ticket, handle, key),
             Command::Remove { incarnation, handles } => self.remove(incarnation, &handles),
             Command::Found { peer, addresses } => self.on_found(peer, addresses),
@@ -160,9 +161,9 @@ impl<N: Network> Control<N> {
         self.contexts[usize::from(context)] = ContextState::Closed;
         let links = self.links.iter().filter(|(_, link)| link.local == context);
         for ticket in links.map(|(&ticket, _)| ticket).collect::<Vec<_>>() {
-            self.close_link(ticket, links::CONTEXT_CLOSED);
+            self.end_link(ticket, links::CONTEXT_CLOSED, true);
         }
-        while self.shared.desks[usize::from(context)].events.pop().is_some() {}
+        while self.shared.desks[usize::from(context)].mail.pop().is_some() {}
         if self.is_spent() {
             self.leave("it closed its last context");
         }
@@ -176,9 +177,9 @@ impl<N: Network> Control<N> {
             && !matches!(background, ContextState::Open(_))
     }
 
-    fn tell(&self, context: u16, event: Event) {
+    fn tell(&self, context: u16, event: Mail) {
         if !matches!(self.contexts[usize::from(context)], ContextState::Closed) {
-            self.shared.desks[usize::from(context)].events.push(event);
+            self.shared.desks[usize::from(context)].mail.push(event);
         }
     }
 
@@ -190,7 +191,8 @@ impl<N: Network> Control<N> {
         let Some(conn) = self.conns.get_mut(&id) else { return };
         conn.reader.feed(bytes);
         while let Some(conn) = self.conns.get_mut(&id) {
-            let handled = match (conn.reader.next(), &conn.role) {
+            let admitted = matches!(conn.role, Role::Session(_));
+            let handled = match (conn.reader.next(admitted), &conn.role) {
                 (Ok(None), _) | (_, Role::Lane { .. }) => return,
                 (Err(reason), _) => Err(reason),
                 (Ok(Some(message)), Role::Dialling(_)) => self.on_answer(id, message),
@@ -222,7 +224,7 @@ impl<N: Network> Control<N> {
         self.network.close(id);
     }
 
-    fn on_released(&mut self, id: ConnId, stream: TcpStream) {
+    fn on_released(&mut self, id: ConnId, stream: Stream) {
         if let Some(Conn { role: Role::Lane { ticket, bulk }, .. }) = self.conns.remove(&id) {
             self.on_lane(ticket, bulk, stream);
         }

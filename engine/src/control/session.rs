@@ -2,12 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, SocketAddr};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use super::choice::Choice;
 use super::message::{Introduction, Message, Reason};
 use super::{ConnId, Control, Network, Role};
-use crate::mailbox::{Event, Known, Ticket, lock};
+use crate::mailbox::{Known, Mail, Ticket, lock};
 use crate::peer::BACKGROUND;
 use crate::{MAX_CONTEXTS, Peer};
 
@@ -31,6 +32,8 @@ pub(super) struct Session {
     pub(super) choice: Choice,
     /// Its links, by local and remote context.
     pub(super) links: BTreeMap<(u16, u16), Vec<Ticket>>,
+    /// Links that have ended by a fault, until the peer says that its context lives.
+    pub(super) wrecks: BTreeMap<(u16, u16), Ticket>,
     /// The contexts that know of it.
     pub(super) audience: BTreeSet<u16>,
     heard: Duration,
@@ -50,7 +53,7 @@ pub(super) struct Farewell {
     due: Duration,
     incarnation: u64,
     context: u16,
-    event: Event,
+    event: Mail,
 }
 
 impl<N: Network> Control<N> {
@@ -78,6 +81,7 @@ impl<N: Network> Control<N> {
                 identity,
                 rx_contexts: them.rx_contexts,
                 name: format!("{identity} ({name})").into(),
+                polls: (0..=contexts).map(|_| AtomicU32::new(0)).collect(),
             },
             contexts,
             conns: Vec::new(),
@@ -86,6 +90,7 @@ impl<N: Network> Control<N> {
             local_ip: self.network.local_address(id).map(|address| address.ip()),
             choice: Choice::default(),
             links: BTreeMap::new(),
+            wrecks: BTreeMap::new(),
             audience: BTreeSet::new(),
             heard: self.now,
             next_beat: self.now,
@@ -94,7 +99,7 @@ impl<N: Network> Control<N> {
         session.conns.push(id);
         session.listener = session.listener.or(listener);
         if conns == 0 {
-            self.offer_transports(incarnation);
+            self.offer_transports(incarnation, 0);
         }
         Ok(())
     }
@@ -112,12 +117,12 @@ impl<N: Network> Control<N> {
         let known = session.known.clone();
         // It may have been removed while we dialled, and the context has then been told.
         if lock(&self.shared.peers).get(peer).is_some() {
-            self.tell_of(incarnation, context, Event::Resolved { peer, known });
+            self.tell_of(incarnation, context, Mail::Resolved { peer, known });
         }
     }
 
     /// Tells a context something about a peer, after any older news of it.
-    pub(super) fn tell_of(&mut self, incarnation: u64, context: u16, event: Event) {
+    pub(super) fn tell_of(&mut self, incarnation: u64, context: u16, event: Mail) {
         let is_older = |news: &Farewell| news.incarnation == incarnation && news.context == context;
         while let Some(position) = self.farewells.iter().position(is_older) {
             let older = self.farewells.remove(position).expect("it was just found");
@@ -126,7 +131,7 @@ impl<N: Network> Control<N> {
         self.tell(context, event);
     }
 
-    pub(super) fn tell_after_grace(&mut self, incarnation: u64, context: u16, event: Event) {
+    pub(super) fn tell_after_grace(&mut self, incarnation: u64, context: u16, event: Mail) {
         self.farewells.push_back(Farewell { due: self.now + GRACE, incarnation, context, event });
     }
 
@@ -139,16 +144,28 @@ impl<N: Network> Control<N> {
         let session = self.sessions.get_mut(&incarnation).expect("its connection is open");
         (session.heard, session.incoming) = (self.now, Some(id));
         match message {
-            Message::Heartbeat => {}
+            Message::Heartbeat { polls } => {
+                for (count, polls) in session.known.polls.iter().zip(polls) {
+                    count.store(polls, Ordering::Relaxed);
+                }
+            }
+            Message::Broken { from, to } => {
+                if let Some(ticket) = session.wrecks.remove(&(to, from)) {
+                    let identity = session.known.identity;
+                    self.tell_after_grace(incarnation, to, Mail::LinkBroken { identity, ticket });
+                }
+            }
             Message::Goodbye(reason) => return Err(reason.0),
-            Message::Transports { verbs, tcp } => self.on_transports(incarnation, verbs, tcp)?,
+            Message::Transports { round, verbs, tcp } => {
+                self.on_transports(incarnation, round, verbs, tcp)?
+            }
             Message::Probe(offer) => self.on_probe(incarnation, &offer),
             Message::ProbeConnected => self.on_probe_connected(incarnation),
             Message::ProbeResult(result) => self.on_probe_result(incarnation, result),
             Message::Link(offer) => self.on_offer(incarnation, offer)?,
             Message::Ready { ticket, bulk } => self.on_ready(incarnation, ticket, bulk),
-            Message::CloseLink { ticket, ours, reason } => {
-                self.on_close_link(incarnation, ticket, ours, &reason.0)
+            Message::CloseLink { ticket, ours, reason, orderly } => {
+                self.on_close_link(incarnation, ticket, ours, &reason.0, orderly)
             }
             Message::Trade { ticket, handle, key } => {
                 self.on_trade(incarnation, ticket, handle, key)
@@ -160,7 +177,7 @@ impl<N: Network> Control<N> {
                         .checked_sub(1)
                         .ok_or("it answered a trade that was not asked for")?;
                     let context = link.local;
-                    self.tell(context, Event::Traded { handle, terms });
+                    self.tell(context, Mail::Traded { handle, terms });
                 }
             }
             _ => return Err("it broke the control protocol".to_owned()),
@@ -186,7 +203,7 @@ impl<N: Network> Control<N> {
             Some(session)
                 if session.conns.len() > 1
                     && session.incoming != Some(id)
-                    && reason == super::thread::HUNG_UP =>
+                    && reason == super::HUNG_UP =>
             {
                 session.conns.retain(|&other| other != id)
             }
@@ -207,7 +224,7 @@ impl<N: Network> Control<N> {
                 self.tell_after_grace(
                     incarnation,
                     context,
-                    Event::PeerLost { peer, cause: cause.clone(), forgotten },
+                    Mail::PeerLost { peer, cause: cause.clone(), forgotten },
                 );
             }
         }
@@ -234,7 +251,7 @@ impl<N: Network> Control<N> {
                 self.tell_of(
                     incarnation.unwrap_or(0),
                     context,
-                    Event::PeerLost { peer, cause, forgotten: true },
+                    Mail::PeerLost { peer, cause, forgotten: true },
                 );
             }
         }
@@ -254,12 +271,16 @@ impl<N: Network> Control<N> {
             self.tell(news.context, news.event);
         }
         let (timeout, mut silent) = (self.timeout(), Vec::new());
+        let beat = std::cell::LazyCell::new(|| {
+            let polls = self.shared.desks.iter().map(|desk| desk.polls.load(Ordering::Relaxed));
+            Message::Heartbeat { polls: polls.collect() }.encode()
+        });
         for (&incarnation, session) in &mut self.sessions {
             if self.now > session.heard + timeout {
                 silent.push(incarnation);
             } else if self.now >= session.next_beat {
                 session.next_beat = self.now + session.beat_every.saturating_sub(super::TICK);
-                self.network.send(session.conns[0], &Message::Heartbeat.encode());
+                self.network.send(session.conns[0], &beat);
             }
         }
         for incarnation in silent {

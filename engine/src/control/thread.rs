@@ -13,12 +13,10 @@ use mio::{Events, Interest, Poll, Registry, Token, Waker};
 
 use weftline_topology::confine_current_thread;
 
-use super::{ConnId, Control, Network, TICK};
+use super::{ConnId, Control, HUNG_UP, Network, REFUSED};
 use crate::endpoint::Shared;
-use crate::mailbox::{Command, Commands};
+use crate::mailbox::{Command, Commands, Stream};
 use crate::{Error, Peer, Result};
-
-pub(super) const HUNG_UP: &str = "it closed the connection, or exited";
 
 const WAKER: Token = Token(0);
 const LISTENER: Token = Token(1);
@@ -44,7 +42,7 @@ impl ControlThread {
     ) -> Result<(Self, Arc<Shared>)> {
         let start = || -> io::Result<_> {
             let poll = Poll::new()?;
-            let commands = Commands::new(Waker::new(poll.registry(), WAKER)?);
+            let commands = Commands::new(Some(Waker::new(poll.registry(), WAKER)?));
             let shared = Arc::new(share(commands.clone()));
             let mut listener = mio::net::TcpListener::from_std(listener);
             poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
@@ -87,17 +85,17 @@ impl Drop for ControlThread {
 
 fn run(mut control: Control<Sockets>, mut poll: Poll, listener: &mio::net::TcpListener) {
     let (start, mut events) = (Instant::now(), Events::with_capacity(1024));
-    let (mut wait, mut accepting) = (Some(Duration::ZERO), false);
+    let (mut wait, mut accepting) = (Duration::ZERO, false);
     let (mut placement, mut next_look) = (None, Duration::ZERO);
     loop {
         // A signal or a stop interrupts the wait. Timers then wait for what has arrived meanwhile.
-        let interrupted = poll.poll(&mut events, wait).is_err();
-        control.set_time(start.elapsed());
+        let interrupted = poll.poll(&mut events, Some(wait)).is_err();
+        control.now = start.elapsed();
         for event in &events {
-            match (event.token(), &control.shared.device) {
-                (LISTENER, _) => accepting = true,
-                (DEVICE, Ok(device)) => device.read_events(),
-                (Token(id), _) => _ = control.network.ready.insert(id),
+            match event.token() {
+                LISTENER => accepting = true,
+                DEVICE => control.read_device_events(),
+                Token(id) => _ = control.network.ready.insert(id),
             }
         }
         while let Some(command) = control.network.commands.next() {
@@ -121,11 +119,9 @@ fn run(mut control: Control<Sockets>, mut poll: Poll, listener: &mio::net::TcpLi
         for id in std::mem::take(&mut control.network.ready) {
             serve(&mut control, id);
         }
-        wait = if interrupted { Some(Duration::ZERO) } else { control.tick() };
+        wait = if interrupted { Duration::ZERO } else { control.tick() };
         if !control.network.ready.is_empty() {
-            wait = Some(Duration::ZERO);
-        } else if accepting {
-            wait = Some(wait.map_or(TICK, |wait| wait.min(TICK)));
+            wait = Duration::ZERO;
         }
     }
 }
@@ -170,7 +166,7 @@ fn serve(control: &mut Control<Sockets>, id: ConnId) {
         }
         _ if socket.releasing && socket.unsent.is_empty() => {
             if let Some(stream) = control.network.take(id) {
-                control.on_released(id, stream.into());
+                control.on_released(id, Stream::Tcp(stream.into()));
             }
         }
         _ => {}
@@ -179,9 +175,7 @@ fn serve(control: &mut Control<Sockets>, id: ConnId) {
 
 fn describe(error: &io::Error) -> String {
     match error.raw_os_error() {
-        Some(libc::ECONNREFUSED) => {
-            "connection refused; check that the peer is listening there".to_owned()
-        }
+        Some(libc::ECONNREFUSED) => REFUSED.to_owned(),
         Some(libc::ECONNRESET | libc::EPIPE) => HUNG_UP.to_owned(),
         Some(libc::EMFILE) => format!("{error}; raise ulimit -n"),
         _ => error.to_string(),

@@ -23,7 +23,7 @@ pub enum ErrorKind {
     NotSent,
     /// The link was lost after the operation left. It may or may not have taken effect.
     OutcomeUnknown,
-    /// The peer that a receive was waiting for is gone.
+    /// The peer that a receive or a wait was waiting for is gone, or a link to it has broken.
     PeerLost,
     /// The message was longer than the buffer, which holds its start.
     Truncated,
@@ -37,7 +37,7 @@ pub enum ErrorKind {
     Unsupported,
     /// Memory, locked memory, descriptors or threads ran out, or a port is in use.
     Resources,
-    /// A wait ran out of time. What it waited for goes on.
+    /// A wait ran out of time, and what it waited for goes on. Or a receive did, and has ended.
     TimedOut,
     /// A device could not copy its memory, the receiver could not put a message in its buffer, or
     /// operations that a counter was counting have failed.

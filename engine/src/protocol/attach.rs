@@ -35,12 +35,19 @@ pub(super) struct Attached {
     pub(super) standing: Standing,
     /// The latest terms, which a started access goes on using.
     pub(super) terms: Option<Terms>,
-    /// Why it will take no more accesses.
+    /// Why it takes no new access, and why those that it has taken cannot start.
+    refusal: Option<Error>,
     pub(super) failure: Option<Error>,
     /// The accesses that have not ended, and those of them that have started.
     pub(super) users: usize,
     pub(super) started: usize,
     detached: bool,
+}
+
+impl Attached {
+    fn fail(&mut self, error: Error) {
+        (self.refusal, self.failure) = (Some(error.clone()), Some(error));
+    }
 }
 
 impl Protocol {
@@ -52,7 +59,7 @@ impl Protocol {
             )));
         }
         let (link, serial) = (Some(self.link_for(target)?), self.next_serial());
-        let (standing, (terms, failure, users, started, detached)) =
+        let (standing, (terms, refusal, failure, users, started, detached)) =
             (Standing::Trading(serial), Default::default());
         let index = self.remote_windows.insert(Attached {
             serial,
@@ -60,6 +67,7 @@ impl Protocol {
             key,
             standing,
             terms,
+            refusal,
             failure,
             users,
             started,
@@ -108,7 +116,7 @@ impl Protocol {
                     "{} has no window with that key; ask it for a new one",
                     self.links[id].peer_name
                 );
-                window.failure = Some(Error::new(ErrorKind::Access, text));
+                window.fail(Error::new(ErrorKind::Access, text));
             }
         }
         self.list(id);
@@ -118,7 +126,7 @@ impl Protocol {
     #[inline]
     pub(super) fn attached(&self, handle: RemoteWindow) -> Result<&Attached> {
         let window = self.held_by(handle)?;
-        window.failure.clone().map_or(Ok(window), Err)
+        window.refusal.clone().map_or(Ok(window), Err)
     }
 
     #[inline]
@@ -179,7 +187,7 @@ impl Protocol {
             window.standing = Standing::Revoked;
             if closed {
                 let text = format!("{} has closed the window", self.links[id].peer_name);
-                window.failure = Some(Error::new(ErrorKind::Access, text));
+                window.fail(Error::new(ErrorKind::Access, text));
             }
         }
         self.links[id].revoked.push(key);
@@ -207,7 +215,15 @@ impl Protocol {
     pub(super) fn lose_windows(&mut self, id: LinkId, error: &Error) {
         for index in self.remote_windows.select(|window| window.link == Some(id)) {
             let window = &mut self.remote_windows[index];
-            (window.link, window.failure) = (None, Some(error.clone()));
+            window.link = None;
+            window.fail(error.clone());
+        }
+    }
+
+    /// A link is closing, so its windows finish their accesses and take no others.
+    pub(super) fn retire_windows(&mut self, id: LinkId, error: &Error) {
+        for index in self.remote_windows.select(|window| window.link == Some(id)) {
+            self.remote_windows[index].refusal.get_or_insert_with(|| error.clone());
         }
     }
 }

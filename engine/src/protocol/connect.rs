@@ -1,35 +1,40 @@
-//! From a peer's handle to a link, and what happens when a link or a peer is lost.
+//! From a peer's handle to a link.
 //!
 //! The first use of a target makes a link at once, for posts to wait on. Once the peer is known,
-//! that link may turn out to be one that already exists, and the two are merged. A loss is sticky:
-//! posts are refused with its cause until the user connects again.
+//! that link may turn out to be one that already exists, and the two are merged.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use weftline_transport::LinkId;
 
 use super::Protocol;
 use super::credit::Account;
 use super::link::{Link, State};
+use super::loss::Wreck;
 use crate::mailbox::{Command, Known, OpenLink, Ticket, lock};
 use crate::peer::BACKGROUND;
 use crate::wires::Wires;
-use crate::{Error, ErrorKind, LinkInfo, Peer, Result, Target};
+use crate::{Error, ErrorKind, Event, LinkInfo, Peer, Result, Target, Transport};
 
 /// What this context knows of a peer's handle. Links belong to the route of the peer's identity.
 #[derive(Default)]
 pub(super) struct Route {
-    known: Option<Known>,
-    /// Why the peer is lost.
-    lost: Option<String>,
+    pub(super) known: Option<Known>,
+    /// Why the peer is lost, and whether the user has been told.
+    pub(super) lost: Option<String>,
+    pub(super) announced: bool,
     /// The handle has left the address vector, so the route goes with its last link.
-    forgotten: bool,
-    links: Vec<LinkId>,
-    lost_links: Vec<(Target, Error)>,
+    pub(super) forgotten: bool,
+    pub(super) links: Vec<LinkId>,
+    /// The targets to which posts are refused.
+    pub(super) lost_links: Vec<(Target, Error)>,
+    /// The last link to each of its contexts, if that has been lost and none has opened since.
+    pub(super) wrecks: Vec<Wreck>,
 }
 
 impl Route {
-    fn check(&self, kind: ErrorKind) -> Result<()> {
+    pub(super) fn check(&self, kind: ErrorKind) -> Result<()> {
         self.lost.as_ref().map_or(Ok(()), |cause| Err(Error::new(kind, cause)))
     }
 }
@@ -149,13 +154,35 @@ impl Protocol {
         }
         let id = self.add_link(Link::new(State::Connecting, target, Arc::clone(&known.name)));
         self.name(id, target);
-        let remote = target.context.expect("a canonical target names a context");
-        self.shared.commands.send(Command::Link {
-            context: self.index,
-            identity: target.peer,
-            remote,
-        });
+        self.ask_for_link(target);
         Ok(id)
+    }
+
+    /// Asks the control thread for a link to a canonical target, unless an older one is closing.
+    pub(super) fn ask_for_link(&self, target: Target) {
+        let (context, remote) = (self.index, target.context.expect("it is canonical"));
+        if self.closing_link(target).is_none() {
+            self.shared.commands.send(Command::Link { context, identity: target.peer, remote });
+        }
+    }
+
+    /// The canonical target, if the peer is known and has that context.
+    pub(super) fn resolved(&self, target: Target) -> Option<Target> {
+        self.canonical(self.routes.get(&target.peer)?.known.as_ref()?, target).ok()
+    }
+
+    /// The count of polls that a canonical target last told of.
+    pub(super) fn polls_of(&self, target: Target) -> u32 {
+        let known = self.routes.get(&target.peer).and_then(|route| route.known.as_ref());
+        let count = known.and_then(|it| it.polls.get(target.context()?).or(it.polls.last()));
+        count.map_or(0, |count| count.load(Ordering::Relaxed))
+    }
+
+    pub(super) fn take_link(&mut self, id: LinkId) -> Link {
+        let link = self.links.remove(id);
+        let route = self.routes.get_mut(&link.target.peer).expect("a link has a route");
+        route.links.retain(|&other| other != id);
+        link
     }
 
     fn add_link(&mut self, link: Link) -> LinkId {
@@ -174,7 +201,7 @@ impl Protocol {
         }
     }
 
-    fn unname(&mut self, id: LinkId) {
+    pub(super) fn unname(&mut self, id: LinkId) {
         self.last = None;
         self.links[id].names.drain(..).for_each(|name| _ = self.named.remove(&name));
     }
@@ -183,18 +210,19 @@ impl Protocol {
         let route = self.route(target.peer, ErrorKind::NotSent)?;
         let known = route.known.clone();
         if !route.forgotten && route.lost.take().is_some() {
-            route.known = None;
+            (route.known, route.announced) = (None, false);
             self.shared.commands.send(Command::Resolve { context: self.index, peer: target.peer });
         }
         if let Some(again) = known.and_then(|known| self.canonical(&known, target).ok())
             && let Some(route) = self.routes.get_mut(&again.peer)
         {
             route.lost_links.retain(|(lost, _)| *lost != again);
+            route.wrecks.iter_mut().for_each(|wreck| wreck.broken &= wreck.target != again);
         }
         self.link_for(target).map(drop)
     }
 
-    pub(super) fn find_link(&self, target: Target) -> Result<Option<&Link>> {
+    pub(super) fn find_link(&self, target: Target) -> Result<Option<LinkId>> {
         let id = match (self.named.get(&target), self.routes.get(&target.peer)) {
             (Some(&id), _) => Some(id),
             (None, None) => self.check_handle(target.peer, ErrorKind::NotSent).map(|()| None)?,
@@ -204,11 +232,12 @@ impl Protocol {
                 canonical.transpose()?.map_or(Ok(None), |target| self.existing_link(target))?
             }
         };
-        Ok(id.map(|id| &self.links[id]))
+        Ok(id)
     }
 
     pub(crate) fn link_info(&self, target: Target) -> Result<Option<LinkInfo>> {
-        let link = self.find_link(target)?.filter(|link| link.state == State::Up);
+        let link = self.find_link(target)?.map(|id| &self.links[id]);
+        let link = link.filter(|link| link.state == State::Up);
         Ok(link.and_then(|link| link.info.as_deref().cloned()))
     }
 
@@ -221,6 +250,7 @@ impl Protocol {
         route.known = Some(known.clone());
         if route.lost.take().is_some() {
             route.lost_links.clear();
+            route.announced = false;
         }
         let mut stand_ins = route.links.clone();
         stand_ins.retain(|&id| self.links[id].state == State::Resolving);
@@ -267,12 +297,21 @@ impl Protocol {
             }
         };
         self.tickets.insert(open.ticket, id);
+        let route = self.routes.get_mut(&target.peer).expect("a link has a route");
+        route.wrecks.retain(|wreck| wreck.target != target);
+        route.lost_links.retain(|(lost, _)| *lost != target);
+        if let Some((Transport::Verbs, reason)) = open.info.passed_over.first()
+            && self.shared.settings.transports.contains(&Transport::Verbs)
+        {
+            let (transport, reason) = (open.info.transport, reason.clone());
+            self.events.push(Event::FellBack { target, transport, reason });
+        }
         let link = &mut self.links[id];
         link.wire = wires.attach(id, open.connection);
         (link.state, link.ticket, link.info) =
             (State::Open, Some(open.ticket), Some(open.info.into()));
         (link.credit, link.nic_atomics) = (open.credit as usize, open.nic_atomics);
-        link.account = Account::new(open.granted as usize);
+        link.account = Account::open(open.granted as usize, &self.desk.budget);
     }
 
     pub(super) fn on_link_ready(&mut self, ticket: Ticket) {
@@ -288,113 +327,6 @@ impl Protocol {
     pub(crate) fn on_needs_bulk_lane(&mut self, id: LinkId) {
         if let Some(ticket) = self.links[id].ticket {
             self.shared.commands.send(Command::BulkLane { ticket });
-        }
-    }
-
-    pub(super) fn on_link_refused(&mut self, wires: &mut Wires, target: Target, reason: &str) {
-        if let Some(&id) = self.named.get(&target).filter(|&&id| self.links[id].ticket.is_none()) {
-            self.lose_link(wires, id, reason);
-        }
-    }
-
-    /// Ends a link. One that has a transport first delivers what it has received.
-    pub(super) fn lose_link(&mut self, wires: &mut Wires, id: LinkId, reason: &str) {
-        if !self.links[id].is_ending() {
-            self.begin_ending(id, reason);
-            match self.links[id].ticket {
-                Some(_) => wires.close(self.links[id].wire),
-                None => self.on_closed(id, reason),
-            }
-        }
-    }
-
-    /// From here on the link takes no posts.
-    fn begin_ending(&mut self, id: LinkId, reason: &str) {
-        let link = &mut self.links[id];
-        let route = self.routes.get_mut(&link.target.peer).expect("a link has a route");
-        link.state = State::Ending;
-        link.cause = route.lost.clone().unwrap_or_else(|| {
-            let (name, context) = (&link.peer_name, link.target.context.unwrap_or_default());
-            match link.ticket {
-                Some(_) => format!("the link to context {context} of {name} is lost: {reason}"),
-                None => format!("cannot link to context {context} of {name}: {reason}"),
-            }
-        });
-        let error = Error::new(ErrorKind::NotSent, &link.cause);
-        if route.lost.is_none() && link.names.contains(&link.target) {
-            route.lost_links.retain(|(lost, _)| *lost != link.target);
-            route.lost_links.push((link.target, error.clone()));
-        }
-        if let Some(ticket) = link.ticket {
-            self.shared.commands.send(Command::CloseLink { ticket, reason: reason.to_owned() });
-        }
-        self.unname(id);
-        self.lose_windows(id, &error);
-    }
-
-    pub(crate) fn on_closed(&mut self, id: LinkId, reason: &str) {
-        self.active = true;
-        if !self.links[id].is_ending() {
-            self.begin_ending(id, reason);
-        }
-        let (link, peer) = (&self.links[id], self.links[id].target.peer);
-        tracing::debug!("{}", link.cause);
-        self.remove_link(id, &Error::new(ErrorKind::NotSent, &link.cause));
-        self.report_if_drained(peer);
-    }
-
-    /// Ends whatever depends on a link. `error` is for operations that have not started.
-    fn remove_link(&mut self, id: LinkId, error: &Error) {
-        self.unname(id);
-        self.lose_windows(id, error);
-        self.fail_ops_and_flushes(id, error);
-        self.orphan_messages(id, error);
-        let link = self.take_link(id);
-        link.account.close(&self.desk.budget);
-        if let Some(ticket) = link.ticket {
-            self.tickets.remove(&ticket);
-            drop(link);
-            self.release_windows(id, ticket);
-        }
-    }
-
-    fn take_link(&mut self, id: LinkId) -> Link {
-        let link = self.links.remove(id);
-        self.routes
-            .get_mut(&link.target.peer)
-            .expect("a link has a route")
-            .links
-            .retain(|&it| it != id);
-        link
-    }
-
-    pub(super) fn on_peer_lost(
-        &mut self,
-        wires: &mut Wires,
-        peer: Peer,
-        cause: String,
-        forgotten: bool,
-    ) {
-        let Some(route) = self.routes.get_mut(&peer) else { return };
-        route.lost = Some(cause);
-        route.forgotten |= forgotten;
-        route.lost_links.clear();
-        for id in route.links.clone() {
-            self.lose_link(wires, id, "the peer is lost");
-        }
-        self.report_if_drained(peer);
-    }
-
-    /// Fails the receives that wait for a lost peer, once nothing more can come from it.
-    fn report_if_drained(&mut self, peer: Peer) {
-        let Some(route) = self.routes.get(&peer).filter(|route| route.links.is_empty()) else {
-            return;
-        };
-        if let Err(error) = route.check(ErrorKind::PeerLost) {
-            if route.forgotten {
-                self.routes.remove(&peer);
-            }
-            self.fail_receives_from(peer, &error);
         }
     }
 }

@@ -33,11 +33,20 @@ pub(super) const fn cost(len: usize) -> usize {
 pub(crate) struct Budget {
     free: AtomicIsize,
     total: isize,
+    /// What has been lent to links that their context has not met yet.
+    promised: AtomicIsize,
 }
 
 impl Budget {
     pub(crate) fn new(bytes: usize) -> Self {
-        Self { free: AtomicIsize::new(bytes as isize), total: bytes as isize }
+        let total = bytes as isize;
+        Self { free: AtomicIsize::new(total), total, promised: AtomicIsize::new(0) }
+    }
+
+    /// What links and their messages have.
+    #[cfg(feature = "sim")]
+    pub(super) fn lent(&self) -> isize {
+        self.total - self.free.load(Ordering::Relaxed) - self.promised.load(Ordering::Relaxed)
     }
 
     /// What may be lent for speed rather than for need.
@@ -59,12 +68,14 @@ impl Budget {
     /// The credit for a new link, or `None` if departed peers' messages fill the budget twice over.
     pub(crate) fn first_grant(&self) -> Option<u32> {
         let overdrawn = self.free.load(Ordering::Relaxed) < -self.total.max(1 << 20);
-        (!overdrawn).then(|| (BASE_CREDIT + self.take(FIRST_LOAN.min(self.surplus() / 64))) as u32)
+        let loan = (!overdrawn).then(|| self.take(FIRST_LOAN.min(self.surplus() / 64)))?;
+        self.promised.fetch_add(loan as isize, Ordering::Relaxed);
+        Some((BASE_CREDIT + loan) as u32)
     }
 
     /// Takes back the first grant of a link that never opened.
     pub(crate) fn refund(&self, granted: u32) {
-        self.add(granted as isize - BASE_CREDIT as isize);
+        Account::open(granted as usize, self).close(self);
     }
 }
 
@@ -76,15 +87,28 @@ pub(super) struct Account {
     pub(super) owed: usize,
     /// Freed by matches, and not yet given back to the sender.
     spare: usize,
-    held: usize,
+    pub(super) held: usize,
     /// How much `unspent` is topped up to, once it is down to half of it.
     window: usize,
     hungry: bool,
 }
 
 impl Account {
-    pub(super) fn new(granted: usize) -> Self {
+    /// Takes up a first grant. A context with no rx half grants nothing.
+    pub(super) fn open(granted: usize, budget: &Budget) -> Self {
+        budget.promised.fetch_sub(granted.saturating_sub(BASE_CREDIT) as isize, Ordering::Relaxed);
         Self { unspent: granted, window: granted, ..Self::default() }
+    }
+
+    /// What the sender has been told that it may spend, less what has arrived.
+    pub(super) fn granted(&self) -> usize {
+        self.unspent - self.owed
+    }
+
+    /// What it has of the budget.
+    pub(super) fn borrowed(&self) -> isize {
+        let own = if self.window > 0 { BASE_CREDIT } else { 0 };
+        (self.unspent + self.spare + self.held) as isize - own as isize
     }
 
     /// Gives the budget what the link has beyond its window.
@@ -98,9 +122,7 @@ impl Account {
 
     /// The link is gone. What it still holds stays charged to the budget until it is matched.
     pub(super) fn close(&self, budget: &Budget) {
-        if self.window > 0 {
-            budget.add((self.unspent + self.spare) as isize - BASE_CREDIT as isize);
-        }
+        budget.add(self.borrowed() - self.held as isize);
     }
 }
 
@@ -133,8 +155,11 @@ impl Protocol {
 
     #[inline(always)]
     pub(super) fn check_credit(&self, id: LinkId, cost: usize) -> Result<(), Violation> {
-        let account = &self.links[id].account;
-        if account.unspent - account.owed < cost { Err("a message without credit") } else { Ok(()) }
+        if self.links[id].account.granted() < cost {
+            Err("a message without credit")
+        } else {
+            Ok(())
+        }
     }
 
     /// Frees the credit of a held message. `link` is `None` once its link is gone.
@@ -184,7 +209,7 @@ impl Protocol {
                 self.top_up(id);
             }
         }
-        let now_ms = self.shared.now_ms.load(Ordering::Relaxed);
+        let now_ms = self.desk.now_ms.load(Ordering::Relaxed);
         let hunger = &mut self.hunger;
         hunger.since_ms = hunger.is_felt().then(|| hunger.since_ms.unwrap_or(now_ms));
         let long = hunger.since_ms.is_some_and(|since| now_ms - since > COMPLAIN_AFTER_MS);

@@ -1,11 +1,14 @@
 //! Says what an operation is waiting for, so that a wait never times out without a reason.
 
+use weftline_transport::LinkId;
+
 use super::Protocol;
 use super::link::{Link, State};
 use super::operation::{Awaits, Op, Task};
 use super::receive::{Stage, UNKEPT};
+use super::watch::Stall;
 use super::windows::Change;
-use crate::{Peer, Request, Tag, Target};
+use crate::{Filter, Peer, Request, Tag, Target};
 
 fn describe(tag: Option<Tag>, ignore: u64, source: Option<Peer>) -> String {
     let tag = match (tag, ignore) {
@@ -19,11 +22,11 @@ fn describe(tag: Option<Tag>, ignore: u64, source: Option<Peer>) -> String {
 
 impl Link {
     fn explain(&self) -> Option<String> {
-        let (name, context) = (&self.peer_name, self.target.context.unwrap_or_default());
+        let (name, place) = (&self.peer_name, self.target.place());
         match self.state {
             State::Resolving => Some(format!("{name} has not answered")),
             State::Connecting | State::Open => Some(format!(
-                "the link to context {context} of {name} is not up; has it opened that context?"
+                "the link to {place} of {name} is not up; has it opened that context?"
             )),
             State::Up => None,
             State::Ending => Some(self.cause.clone()),
@@ -53,29 +56,76 @@ impl Protocol {
     #[inline]
     pub(crate) fn is_pending(&self, request: Request) -> bool {
         match request.index {
-            UNKEPT => self.flush_of(request).is_some() || self.change_of(request).is_some(),
+            UNKEPT => {
+                self.flush_of(request).is_some()
+                    || self.change_of(request).is_some()
+                    || self.disconnects.iter().any(|it| it.request == request)
+            }
             _ => self.op_of(request).is_some() || self.receive_of(request).is_some(),
         }
     }
 
     pub(crate) fn explain_link(&self, target: Target) -> String {
         let link = self.find_link(target).ok().flatten();
-        link.and_then(Link::explain)
+        link.and_then(|id| self.explain_wait_for(id))
             .unwrap_or_else(|| format!("there is no link to {}", target.peer))
     }
 
-    pub(crate) fn explain(&self, request: Request) -> String {
-        if let Some(op) = self.op_of(request) {
-            let link = &self.links[op.link];
-            let name = &link.peer_name;
-            return link.explain().unwrap_or_else(|| match (op.awaits, op.task) {
-                (Awaits::Start, Task::Send { paid: false, .. }) => {
-                    format!("{name} has given no credit for the message; is it posting receives?")
+    /// Why a link carries nothing, if it does not.
+    fn explain_wait_for(&self, id: LinkId) -> Option<String> {
+        let link = &self.links[id];
+        match self.closing_link(link.target).filter(|_| link.state == State::Connecting) {
+            Some(_) => Some(format!("the last link to {} is still closing", link.peer_name)),
+            None => link.explain(),
+        }
+    }
+
+    fn explain_op(&self, op: &Op) -> String {
+        let link = &self.links[op.link];
+        let name = &link.peer_name;
+        let sends = matches!(op.task, Task::Send { .. });
+        match (op.awaits, op.task) {
+            (Awaits::Start, Task::Send { paid: false, .. }) => {
+                format!("{name} has given no credit for the message; is it posting receives?")
+            }
+            (Awaits::Start, _) if op.options.fence => {
+                format!("its fence waits for earlier operations to reach {name}; is it polling?")
+            }
+            _ if op.awaits == Awaits::Match || (sends && !op.holds_flushes) => {
+                format!("no receive of {name} has taken the message")
+            }
+            _ if link.stall.as_ref().is_some_and(Stall::is_despite_polls) => {
+                format!("{name} polls, but nothing is getting through; check the path")
+            }
+            _ => format!("{name} has not answered; is its context polling?"),
+        }
+    }
+
+    /// Why no message has matched `filter`. Finding the `oldest` that is unmatched takes a search.
+    pub(super) fn explain_absence(&self, filter: Filter, oldest: bool) -> String {
+        let (index, wanted) = (self.index, describe(filter.tag, filter.ignore, filter.source));
+        let others =
+            match (self.unexpected.len(), oldest.then(|| self.unexpected.oldest()).flatten()) {
+                (0, _) => "it has no unmatched message".to_owned(),
+                (count, Some((source, tag))) => {
+                    let oldest = describe(tag, 0, Some(source));
+                    format!("the oldest of its {count} unmatched messages has {oldest}")
                 }
-                (Awaits::Start, _) if op.options.fence => format!("its fence waits for earlier operations to take effect at {name}; is it polling?"),
- (Awaits::Match, _) | (Awaits::Done, Task::Send { .. }) if !op.holds_flushes || op.awaits == Awaits::Match => format!("no receive of {name} has taken the message"),
-                _ => format!("{name} has not answered; is its context polling?"),
-            });
+                (count, None) => format!("it has {count} unmatched messages"),
+            };
+        let elsewhere = self.unmatched_elsewhere().next().map(|(context, count)| {
+            format!(", and context {context} has {count}: the sender chooses the context")
+        });
+        let elsewhere = elsewhere.unwrap_or_default();
+        format!("no message with {wanted} has reached context {index}; {others}{elsewhere}")
+    }
+
+    pub(crate) fn explain(&self, request: Request) -> String {
+        if let Some(op) = self.ops.get(request.index).filter(|op| op.serial == request.serial) {
+            return self.explain_wait_for(op.link).unwrap_or_else(|| self.explain_op(op));
+        }
+        if let Some(disconnect) = self.disconnects.iter().find(|it| it.request == request) {
+            return self.explain_closing(disconnect.link);
         }
         let flush = self.flush_of(request);
         if let Some((_, link)) = self
@@ -87,19 +137,7 @@ impl Protocol {
             return link.explain().unwrap_or_else(|| format!("earlier operations have not been delivered to {name}; is it polling, and receiving long messages?"));
         }
         match (self.receive_of(request).map(|receive| &receive.stage), self.change_of(request)) {
-            (Some(Stage::Posted(filter)), _) => {
-                let (index, wanted) =
-                    (self.index, describe(filter.tag, filter.ignore, filter.source));
-                let others = match self.unexpected.oldest() {
-                    Some((source, tag)) => format!(
-                        "the oldest of its {} unmatched messages has {}",
-                        self.unexpected.len(),
-                        describe(tag, 0, Some(source))
-                    ),
-                    None => "it has no unmatched message".to_owned(),
-                };
-                format!("no message with {wanted} has reached context {index}; {others}")
-            }
+            (Some(Stage::Posted(filter)), _) => self.explain_absence(*filter, true),
             (Some(Stage::Fetching { link, .. }), _) => {
                 format!(
                     "{} has not sent the message's bytes; is it polling?",

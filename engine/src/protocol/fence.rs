@@ -26,13 +26,14 @@ pub(super) struct Mark {
 
 impl Mark {
     #[inline]
-    fn covers(self, other: Self) -> bool {
+    pub(super) fn covers(self, other: Self) -> bool {
         self.frames >= other.frames && self.writes >= other.writes
     }
 }
 
 pub(super) struct Flush {
     pub(super) serial: u32,
+    pub(super) born: u32,
     /// How many links it still waits for.
     links: usize,
     error: Option<Error>,
@@ -53,7 +54,7 @@ fn is_older(serial: u32, than: u32) -> bool {
 
 impl Protocol {
     /// Asks the target to confirm all up to `mark`, unless it has been asked.
-    fn probe(&mut self, wires: &mut Wires, id: LinkId, mark: Mark) -> Step {
+    pub(super) fn probe(&mut self, wires: &mut Wires, id: LinkId, mark: Mark) -> Step {
         let link = &mut self.links[id];
         if mark.frames > link.probed.frames.max(link.confirmed.frames)
             && link.write(wires, Frame::Ping, 0, false).is_some()
@@ -104,7 +105,7 @@ impl Protocol {
             .map(|(_, error)| error);
         self.tx.reserve();
         let serial = self.next_serial();
-        let flush = self.flushes.insert(Flush { serial, links: 1, error });
+        let flush = self.flushes.insert(Flush { serial, born: self.stamp(), links: 1, error });
         let mut links = std::mem::take(&mut self.chosen);
         match names {
             Some([peer, identity]) => links.extend(

@@ -3,8 +3,12 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use weftline_transport::frame::COUNT_START;
+
 use super::credit::Account;
+use super::disconnect::Closing;
 use super::fence::{Mark, Share};
+use super::watch::Stall;
 use super::wire::{Frame, Note};
 use crate::error::Cause;
 use crate::mailbox::Ticket;
@@ -118,6 +122,12 @@ pub(super) struct Link {
     pub(super) confirmed: Mark,
     pub(super) shares: Vec<Share>,
 
+    /// What `received` was at the last sweep.
+    pub(super) watched: u32,
+    pub(super) stall: Option<Stall>,
+    pub(super) closing: Option<Closing>,
+    /// It is ending, and the context at its other end is known to live.
+    pub(super) broken: bool,
     /// Why the link must end, once it can be told to.
     pub(super) fault: Option<String>,
     pub(super) names: Vec<Target>,
@@ -134,8 +144,8 @@ impl Link {
             state,
             wire: Wire::NONE,
             target,
-            sent: 0,
-            received: 0,
+            sent: COUNT_START.into(),
+            received: COUNT_START,
             ack_wanted: false,
             unsubmitted: false,
             deferred: false,
@@ -163,6 +173,10 @@ impl Link {
             confirmed: Mark::default(),
             shares: Vec::new(),
             fault: None,
+            watched: COUNT_START,
+            stall: None,
+            closing: None,
+            broken: false,
             names: Vec::new(),
             peer_name,
             ticket: None,

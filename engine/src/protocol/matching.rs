@@ -208,6 +208,11 @@ impl Unexpected {
         self.count
     }
 
+    /// When a message arrived, unless it has been claimed.
+    pub(super) fn order(&self, index: u32) -> Option<u64> {
+        self.arrivals[index as usize].map(|arrival| arrival.order)
+    }
+
     pub(super) fn oldest(&self) -> Option<(Peer, Option<Tag>)> {
         self.arrivals
             .iter()

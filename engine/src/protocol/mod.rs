@@ -5,12 +5,16 @@
 
 mod access;
 mod attach;
+#[cfg(feature = "sim")]
+mod audit;
 mod connect;
 mod credit;
+mod disconnect;
 mod eager;
 mod explain;
 mod fence;
 mod link;
+mod loss;
 mod matching;
 mod notify;
 mod operation;
@@ -19,13 +23,16 @@ mod plan;
 mod queue;
 mod receive;
 mod rendezvous;
+mod report;
 mod responder;
 mod store;
+mod watch;
 mod windows;
 mod wire;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use foldhash::HashMap;
 use weftline_transport::LinkId;
@@ -37,7 +44,8 @@ pub(crate) use receive::Wanted;
 pub(crate) use wire::Header;
 
 use crate::endpoint::Shared;
-use crate::mailbox::{Command, Desk, Event, Ticket, lock};
+use crate::event::Events;
+use crate::mailbox::{Command, Desk, Mail, Ticket, lock};
 use crate::slab::Slab;
 use crate::wires::Wires;
 use crate::{Error, Level, Payload, Peer, Target};
@@ -64,6 +72,8 @@ pub(crate) enum Purpose {
 pub(crate) struct Protocol {
     pub(crate) tx: Queue,
     pub(crate) rx: Queue,
+    pub(crate) events: Events,
+    watch: watch::Watch,
     /// Names operations and handles.
     serial: u32,
     /// Counts polls and submits. A link that has sent in this round is busy.
@@ -89,6 +99,7 @@ pub(crate) struct Protocol {
     ops: Slab<operation::Op>,
     jobs: Slab<access::Job>,
     flushes: Slab<fence::Flush>,
+    disconnects: Vec<disconnect::Disconnect>,
     /// Spare room for the list of a flush's links.
     chosen: Vec<LinkId>,
     /// Losses for the next flush of a peer, or with none of any peer, to report.
@@ -123,6 +134,9 @@ impl Protocol {
             serial: ((shared.address.incarnation >> 32) as u32)
                 .wrapping_add(u32::from(index) << 22),
             round: 1,
+            events: Events::default(),
+            watch: watch::Watch::default(),
+            disconnects: Vec::new(),
             active: false,
             urgent: false,
             level: settings.level,
@@ -184,7 +198,7 @@ impl Protocol {
     pub(crate) fn poll(&mut self, wires: &mut Wires) -> bool {
         self.round = self.round.wrapping_add(1);
         self.active = false;
-        if !self.desk.events.is_empty() {
+        if !self.desk.mail.is_empty() {
             self.read_mail(wires);
         }
         if self.hunger.is_felt() {
@@ -198,6 +212,9 @@ impl Protocol {
         if std::mem::take(&mut self.urgent) {
             self.send_listed(wires, false);
         }
+        if self.desk.now_ms.load(Ordering::Relaxed) != self.watch.asleep_ms {
+            self.keep_watch(wires);
+        }
         self.active
     }
 
@@ -209,34 +226,36 @@ impl Protocol {
     #[cold]
     fn read_mail(&mut self, wires: &mut Wires) {
         self.active = true;
-        for _ in 0..self.desk.events.len() {
-            let Some(event) = self.desk.events.pop() else { break };
+        for _ in 0..self.desk.mail.len() {
+            let Some(event) = self.desk.mail.pop() else { break };
             match event {
-                Event::Resolved { peer, known } => self.on_resolved(peer, &known),
-                Event::PeerLost { peer, cause, forgotten } => {
+                Mail::Resolved { peer, known } => self.on_resolved(peer, &known),
+                Mail::PeerLost { peer, cause, forgotten } => {
                     self.on_peer_lost(wires, peer, cause, forgotten);
                 }
-                Event::LinkOpen(link) => self.on_link_open(wires, *link),
-                Event::LinkReady { ticket } => self.on_link_ready(ticket),
-                Event::LinkLost { ticket, reason } => {
+                Mail::LinkOpen(link) => self.on_link_open(wires, *link),
+                Mail::LinkReady { ticket } => self.on_link_ready(ticket),
+                Mail::LinkLost { ticket, reason } => {
                     if let Some(&id) = self.tickets.get(&ticket) {
                         self.lose_link(wires, id, &reason);
                     }
                 }
-                Event::LinkRefused { identity, remote, reason } => {
+                Mail::LinkBroken { identity, ticket } => self.on_link_broken(identity, ticket),
+                Mail::Device(event) => self.events.push(event),
+                Mail::LinkRefused { identity, remote, reason } => {
                     self.on_link_refused(
                         wires,
                         Target { peer: identity, context: Some(remote) },
                         &reason,
                     );
                 }
-                Event::BulkLane { ticket, stream } => {
+                Mail::BulkLane { ticket, stream } => {
                     if let Some(&id) = self.tickets.get(&ticket) {
                         wires.attach_bulk(self.links[id].wire, stream);
                     }
                 }
-                Event::Traded { handle, terms } => self.on_traded(handle, terms),
-                Event::WindowDropped { key } => self.on_window_dropped(wires, key),
+                Mail::Traded { handle, terms } => self.on_traded(handle, terms),
+                Mail::WindowDropped { key } => self.on_window_dropped(wires, key),
             }
         }
     }
@@ -308,6 +327,7 @@ impl Protocol {
             Frame::Notify { key, note, .. } => self.on_note(id, key, note)?,
             Frame::Revoke { key, closed } => self.on_revoke(id, key, closed)?,
             Frame::Released { key } => self.on_released(id, key)?,
+            Frame::Close { drained } => self.on_close(id, drained)?,
             Frame::Ping => (self.links[id].pinged, self.urgent) = (true, true),
         }
         Ok(())

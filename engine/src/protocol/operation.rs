@@ -60,6 +60,7 @@ pub(super) enum Awaits {
 
 pub(super) struct Op {
     pub(super) serial: u32,
+    pub(super) born: u32,
     pub(super) link: LinkId,
     pub(super) task: Task,
     pub(super) options: Options,
@@ -118,8 +119,10 @@ impl Protocol {
         let (serial, len, awaits) = (self.next_serial(), payload.len(), Awaits::Start);
         let (lent, reported, holds_flushes, mark, refused) =
             (false, false, true, Mark::default(), false);
+        let born = self.stamp();
         let op = || Op {
             serial,
+            born,
             link,
             task,
             options,
@@ -133,6 +136,17 @@ impl Protocol {
             refused,
         };
         Request { index: self.ops.insert_with(op), serial }
+    }
+
+    pub(super) fn kind_of(&self, op: &Op) -> Kind {
+        match op.task {
+            Task::Send { .. } => Kind::Send,
+            Task::Access(job) => match self.jobs[job].access.verb {
+                Verb::Write => Kind::Write,
+                Verb::Read => Kind::Read,
+                Verb::Atomic { .. } => Kind::Atomic,
+            },
+        }
     }
 
     /// The operation that a peer has named, if it may.

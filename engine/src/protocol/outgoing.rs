@@ -131,7 +131,9 @@ impl Protocol {
             if std::mem::take(&mut link.unsubmitted) {
                 wires.submit(link.wire);
             }
-            if blocked || link.owes_ack() {
+            if link.closing.is_some() {
+                self.advance_closing(wires, id);
+            } else if blocked || link.owes_ack() {
                 self.list(id);
             }
         }

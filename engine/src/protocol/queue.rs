@@ -23,6 +23,8 @@ pub(crate) struct Queue {
     completions: VecDeque<Completion>,
     /// The places that no operation has reserved.
     free: usize,
+    #[cfg(feature = "sim")]
+    depth: usize,
     refusal: &'static Cause,
 }
 
@@ -37,7 +39,20 @@ impl Queue {
     }
 
     fn new(depth: usize, refusal: &'static Cause) -> Self {
-        Self { completions: VecDeque::with_capacity(depth.min(1024)), free: depth, refusal }
+        Self {
+            completions: VecDeque::with_capacity(depth.min(1024)),
+            free: depth,
+            #[cfg(feature = "sim")]
+            depth,
+            refusal,
+        }
+    }
+
+    /// The places of operations that have not completed.
+    #[cfg(feature = "sim")]
+    pub(super) fn reserved(&self) -> usize {
+        let completed = self.completions.iter().filter(|done| !done.kind.is_event()).count();
+        self.depth.wrapping_sub(self.free + completed)
     }
 
     /// Fails if the context lacks this half.

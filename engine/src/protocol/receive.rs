@@ -45,6 +45,7 @@ pub(super) enum Stage {
 
 pub(super) struct Receive {
     pub(super) serial: u32,
+    pub(super) born: u32,
     pub(super) user: u64,
     pub(super) payload: Payload,
     pub(super) stage: Stage,
@@ -60,11 +61,12 @@ enum Body {
 
 /// A message that no receive has taken.
 pub(super) struct Held {
-    envelope: Envelope,
+    pub(super) envelope: Envelope,
     body: Body,
-    link: Option<LinkId>,
+    pub(super) born: u32,
+    pub(super) link: Option<LinkId>,
     /// The serial of its claim.
-    claim: Option<u32>,
+    pub(super) claim: Option<u32>,
 }
 
 impl Protocol {
@@ -81,8 +83,8 @@ impl Protocol {
             Err(error) => return Err(Refused { error, buffer: payload.into_buffer() }),
         };
         self.rx.reserve();
-        let serial = self.next_serial();
-        let receive = || Receive { serial, user, payload, stage: Stage::Posted(filter) };
+        let (serial, born) = (self.next_serial(), self.stamp());
+        let receive = || Receive { serial, born, user, payload, stage: Stage::Posted(filter) };
         let index = self.receives.insert_with(receive);
         match held {
             None => self.posted.insert(index, filter),
@@ -141,14 +143,37 @@ impl Protocol {
         self.receives.get(index).filter(|receive| receive.serial == request.serial)
     }
 
-    pub(crate) fn cancel(&mut self, request: Request) -> bool {
+    pub(super) fn is_posted(&self, request: Request) -> bool {
+        self.receive_of(request).is_some_and(|receive| matches!(receive.stage, Stage::Posted(_)))
+    }
+
+    /// A receive that has matched a long message, if there is one.
+    pub(super) fn fetching(&self) -> Option<Request> {
+        let all =
+            self.receives.iter().map(|(at, it)| Request { index: RX | at, serial: it.serial });
+        all.into_iter().find(|&request| !self.is_posted(request))
+    }
+
+    /// Ends a receive unless it has matched. Returns whether it did.
+    fn give_up(&mut self, request: Request, error: impl FnOnce(&Self, Filter) -> Error) -> bool {
         let Some(&Receive { stage: Stage::Posted(filter), .. }) = self.receive_of(request) else {
             return false;
         };
         self.posted.remove(request.index - RX, filter);
-        static CANCELLED: Cause = Cause::fixed(ErrorKind::Cancelled, "the receive was cancelled");
-        self.fail_receive(request.index - RX, Error::fixed(&CANCELLED), None);
+        self.fail_receive(request.index - RX, error(self, filter), None);
         true
+    }
+
+    pub(crate) fn cancel(&mut self, request: Request) -> bool {
+        static CANCELLED: Cause = Cause::fixed(ErrorKind::Cancelled, "the receive was cancelled");
+        self.give_up(request, |_, _| Error::fixed(&CANCELLED))
+    }
+
+    pub(super) fn time_out(&mut self, request: Request) {
+        self.active |= self.give_up(request, |this, filter| {
+            let text = format!("the receive timed out: {}", this.explain_absence(filter, false));
+            Error::new(ErrorKind::TimedOut, text)
+        });
     }
 
     /// Checks a message's credit, and gives it its envelope.
@@ -213,14 +238,15 @@ impl Protocol {
     }
 
     fn hold(&mut self, id: LinkId, envelope: Envelope, body: Body) {
-        let index = self.held.insert_with(|| Held { envelope, body, link: Some(id), claim: None });
+        let (born, link) = (self.stamp(), Some(id));
+        let index = self.held.insert_with(|| Held { envelope, body, born, link, claim: None });
         self.unexpected.insert(index, envelope.source.peer, envelope.tag);
     }
 
     /// Gives a held message to a receive. Returns the link, if it now has something to send.
     #[inline(never)]
     fn deliver_held(&mut self, receive: u32, index: u32) -> Option<LinkId> {
-        let Held { envelope, body, link, claim } = self.held.remove(index);
+        let Held { envelope, body, link, claim, .. } = self.held.remove(index);
         if claim.is_none() {
             self.unexpected.remove(index);
         }
@@ -300,9 +326,9 @@ impl Protocol {
     }
 
     /// Takes the posted receives that pass `test` out of the matcher, oldest first.
-    fn withdraw(&mut self, test: impl Fn(&Filter) -> bool) -> Vec<(u32, Filter)> {
+    fn withdraw(&mut self, test: impl Fn(&Filter, u32) -> bool) -> Vec<(u32, Filter)> {
         let posted = self.receives.iter().filter_map(|(index, receive)| match receive.stage {
-            Stage::Posted(filter) if test(&filter) => Some((index, filter)),
+            Stage::Posted(filter) if test(&filter, receive.serial) => Some((index, filter)),
             _ => None,
         });
         let mut posted: Vec<_> = posted.collect();
@@ -314,7 +340,7 @@ impl Protocol {
     /// `alias` has turned out to name the same peer as `identity`. Every receive is posted again,
     /// which keeps their order.
     pub(super) fn rename_source(&mut self, alias: Peer, identity: Peer) {
-        for (index, mut filter) in self.withdraw(|_| true) {
+        for (index, mut filter) in self.withdraw(|_, _| true) {
             if filter.source == Some(alias) {
                 filter.source = Some(identity);
                 self.receives[index].stage = Stage::Posted(filter);
@@ -326,8 +352,13 @@ impl Protocol {
         }
     }
 
-    pub(super) fn fail_receives_from(&mut self, peer: Peer, error: &Error) {
-        for (index, _) in self.withdraw(|filter| filter.source == Some(peer)) {
+    /// Fails the receives that name a peer, but for those posted after the serial `until`.
+    pub(super) fn fail_receives_from(&mut self, peer: Peer, until: u32, error: &Error) {
+        let now = self.serial;
+        let is_older = |serial: u32| now.wrapping_sub(serial) >= now.wrapping_sub(until);
+        for (index, _) in
+            self.withdraw(|filter, serial| filter.source == Some(peer) && is_older(serial))
+        {
             self.fail_receive(index, error.clone(), None);
         }
     }

@@ -21,7 +21,7 @@ use crate::terms::Terms;
 use crate::wires::Wires;
 use crate::{
     AtomicDomain, Completion, Counter, CounterKind, Error, ErrorKind, Kind, MAX_COUNTERS,
-    MAX_REGIONS, Memory, NotifyMethod, Request, Result, Window, WindowKey, WindowOptions, host,
+    MAX_REGIONS, Memory, NotifyMethod, Request, Result, Window, WindowKey, WindowOptions,
 };
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -36,6 +36,17 @@ pub(super) struct Change {
     /// The links whose origins have not let go.
     pub(super) holders: Vec<LinkId>,
     pub(super) request: Option<Request>,
+    pub(super) born: u32,
+}
+
+impl Change {
+    pub(super) fn kind(&self) -> Kind {
+        match self.loss {
+            Loss::Window => Kind::CloseWindow,
+            Loss::Region { .. } => Kind::RemoveRegion,
+            Loss::Counters => Kind::ResizeCounters,
+        }
+    }
 }
 
 pub(super) struct Served {
@@ -151,7 +162,7 @@ impl Protocol {
         if let Some(memory) = &memory {
             served.add_region(0, memory.clone(), wires.device())?;
         }
-        let secret = u64::from_le_bytes(host::random());
+        let secret = u64::from_le_bytes(self.shared.platform.random());
         self.short_names.insert(secret);
         lock(&self.desk.windows)
             .insert(secret, Listing { terms: served.terms(), holders: Default::default() });
@@ -274,9 +285,9 @@ impl Protocol {
 
     fn begin_change(&mut self, wires: &mut Wires, key: u64, loss: Loss, request: Option<Request>) {
         // No link has this name. It holds the change open until its real holders are known.
-        let unknown = LinkId::MAX;
+        let (unknown, born) = (LinkId::MAX, self.stamp());
         let served = self.served.get_mut(&key).expect("the window is open");
-        served.changes.push_back(Change { loss, holders: vec![unknown], request });
+        served.changes.push_back(Change { loss, holders: vec![unknown], request, born });
         self.publish(key);
         let mut listings = lock(&self.desk.windows);
         let tickets = listings.get(&key).map(|listing| listing.holders.clone()).unwrap_or_default();
@@ -343,20 +354,18 @@ impl Protocol {
         {
             let (change, user) =
                 (served.changes.pop_front().expect("there is one"), served.options.user);
-            let kind = match change.loss {
-                Loss::Counters => Kind::ResizeCounters,
+            match change.loss {
+                Loss::Counters => {}
                 Loss::Region { offset } => {
-                    served.regions.retain(|region| region.part.offset != offset);
-                    Kind::RemoveRegion
+                    served.regions.retain(|region| region.part.offset != offset)
                 }
                 Loss::Window => {
                     self.short_names.remove(served.short_name);
                     self.served.remove(&key);
-                    Kind::CloseWindow
                 }
-            };
+            }
             if let Some(request) = change.request {
-                self.rx.push(Completion::new(request, user, kind, Ok(())));
+                self.rx.push(Completion::new(request, user, change.kind(), Ok(())));
             }
         }
     }

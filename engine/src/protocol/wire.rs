@@ -11,7 +11,8 @@ const IMMEDIATE: u8 = 0x40;
 /// The same two bits, on an access.
 const NOTED: u8 = 0x20;
 const FETCHES: u8 = 0x40;
-/// It asks for an acknowledgement. On `Done` it reports a failure, and on `Revoke` a close.
+/// It asks for an acknowledgement. On `Done` it reports a failure, on `Revoke` a close, and on
+/// `Close` that the sender has drained.
 const FLAG: u8 = 0x80;
 const KIND: u8 = 0x1f;
 
@@ -32,6 +33,7 @@ const MESSAGE_WITH_RECEIPT: u8 = 14;
 const PING: u8 = 15;
 const ATOMIC: u8 = 16;
 const NOTIFY: u8 = 17;
+const CLOSE: u8 = 18;
 
 /// The first byte of a note has its `Touch` in the low two bits, and then these.
 const HAS_COUNTER: u8 = 4;
@@ -147,6 +149,10 @@ pub(super) enum Frame {
     },
     /// Asks for an `Ack` at once.
     Ping,
+    /// The sender gives the link no more operations. Once `drained`, all that it gave are delivered.
+    Close {
+        drained: bool,
+    },
     /// The operands follow. With `op`, it is answered by `ReadData`.
     Atomic {
         place: Place,
@@ -286,6 +292,7 @@ impl Frame {
             Self::Revoke { key, closed } => words(REVOKE | flag(closed), &[key]),
             Self::Released { key } => words(RELEASED, &[key]),
             Self::Ping => words(PING, &[]),
+            Self::Close { drained } => words(CLOSE | flag(drained), &[]),
             Self::Atomic { place, spec, op, ack, note } => {
                 let (code, compare) = spec.code();
                 words(
@@ -359,6 +366,7 @@ impl Frame {
             READ_BULK => Self::ReadBulk { op: word(b)? },
             REVOKE => Self::Revoke { key: word(b)?, closed: flag },
             PING => Self::Ping,
+            CLOSE => Self::Close { drained: flag },
             ATOMIC => {
                 let (place, compare, [code]) = (place(b)?, word(b)?, take(b)?);
                 let spec =

@@ -7,10 +7,10 @@ use std::collections::VecDeque;
 use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::sync::atomic::Ordering;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use weftline_transport::frame::{self, PREFIX_LEN};
-use weftline_transport::{Action, LinkId, Outcome, Sink, Work};
+use weftline_transport::{Action, Flow, LinkId, Outcome, Sink, Work};
 
 use super::request::{Kind, Request};
 use super::slots::{SLOT_LEN, Slots};
@@ -21,6 +21,8 @@ use crate::{QueuePair, sys};
 pub(super) const FIRST_CREDIT: u32 = 16;
 const DOORBELL: usize = 16;
 const SIGNAL_EVERY: usize = 64;
+/// A transfer this long is always signalled, so that a slow link is seen to be moving.
+const LONG: u32 = 512 * 1024;
 /// How long an ending link waits for its flushed requests. Some drivers never report the last one.
 const DRAIN_LIMIT: Duration = Duration::from_millis(250);
 
@@ -53,7 +55,10 @@ pub(super) struct Link {
     pub(super) allowed: u32,
     pub(super) owed: u32,
     pub(super) stalled: bool,
-    pub(super) ending: Option<(String, Instant)>,
+    /// What `retired` was when its flow was last asked about, if requests were posted then.
+    watched: Option<u32>,
+    /// Why it is ending, and when a poll first found it so.
+    pub(super) ending: Option<(String, Option<Duration>)>,
 }
 
 impl Link {
@@ -63,15 +68,16 @@ impl Link {
             queue: VecDeque::with_capacity(pair.depth),
             pair,
             posted: 0,
-            retired: 0,
+            retired: frame::COUNT_START,
             unsignalled: 0,
             unfenced_atomic: false,
             slots: 0,
-            frames: 0,
+            frames: frame::COUNT_START,
             credit: FIRST_CREDIT,
             allowed: FIRST_CREDIT,
             owed: 0,
             stalled: false,
+            watched: None,
             ending: None,
         }
     }
@@ -143,6 +149,19 @@ impl Link {
         false
     }
 
+    pub(super) fn flow(&mut self) -> Flow {
+        let watched = (self.posted > 0 && self.ending.is_none()).then_some(self.retired);
+        let takes_a_receive = |request: &Request| {
+            matches!(request.kind, Kind::Packet { .. } | Kind::Work(Action::WriteNotify(..)))
+        };
+        match (std::mem::replace(&mut self.watched, watched), watched) {
+            (_, None) => Flow::Idle,
+            (before, _) if before != watched => Flow::Moving,
+            _ if self.queue.iter().take(self.posted).any(takes_a_receive) => Flow::Blocked,
+            _ => Flow::Stuck,
+        }
+    }
+
     /// # Safety
     ///
     /// As for `Transport::post`.
@@ -201,6 +220,7 @@ impl Link {
             wr.sg_list = pieces.wrapping_add(step);
             if step + 1 < count {
                 wr.next = chain.wrapping_add(step + 1);
+                wr.send_flags |= if piece.length >= LONG { sys::SEND_SIGNALED } else { 0 };
             } else if signal {
                 wr.send_flags |= sys::SEND_SIGNALED;
                 self.unsignalled = 0;
@@ -292,7 +312,7 @@ impl Link {
         if self.ending.is_some() {
             return;
         }
-        self.ending = Some((reason, Instant::now()));
+        self.ending = Some((reason, None));
         // If either step fails, or there is no room, the drain runs to its limit instead.
         if self.pair.fail().is_ok() && self.posted > 0 && supplies.completions > 0 {
             self.queue.insert(self.posted, Request::empty(Kind::Marker));
@@ -301,9 +321,10 @@ impl Link {
     }
 
     /// Whether an ending link will get no completion after those now in the queue.
-    pub(super) fn is_drained(&self) -> bool {
+    pub(super) fn is_drained(&mut self, now: Duration) -> bool {
         let flushed = self.posted == 0 && self.pair.signals.last_receive.load(Ordering::Acquire);
-        self.ending.as_ref().is_some_and(|(_, since)| flushed || since.elapsed() > DRAIN_LIMIT)
+        let since = self.ending.as_mut().map(|(_, since)| *since.get_or_insert(now));
+        since.is_some_and(|since| flushed || now - since > DRAIN_LIMIT)
     }
 
     /// Destroys the queue pair, and reports what was left in it.

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use rustc_hash::FxHashMap;
-use weftline_transport::{LinkId, Outcome, Reach, Sink, Transport, Work, frame};
+use weftline_transport::{Flow, LinkId, Outcome, Reach, Sink, Transport, Work, frame};
 
 use crate::{Device, Error, QueuePair, Queues, sys};
 use link::{FIRST_CREDIT, Link, Supplies};
@@ -28,6 +28,8 @@ const MOST_CREDIT: usize = 64;
 const LEAST_CREDIT: usize = 4;
 /// Packets that only return credit cost none. At most this many are unread on a link.
 const CREDIT_PACKETS: usize = 3;
+/// A request shows no progress until it completes, and a link that shows none is given up.
+const LONGEST_REQUEST: usize = 8 << 20;
 /// The reason for an end whose cause no completion has given.
 const UNEXPLAINED: &str = "the queue pair failed";
 
@@ -91,7 +93,8 @@ impl Rc {
                 slots,
                 completions: completions - receives,
                 completions_low: (completions - receives) / 2,
-                max_message_len: (device.port.max_message_len as usize).clamp(SLOT_LEN, 1 << 30),
+                max_message_len: (device.port.max_message_len as usize)
+                    .clamp(SLOT_LEN, LONGEST_REQUEST),
             },
         })
     }
@@ -279,8 +282,9 @@ impl Rc {
     /// Destroys the ending links that were drained before the completion queue was last empty.
     #[cold]
     fn poll_while_ending(&mut self, sink: &mut impl Sink) {
+        let now = sink.now();
         let is_drained =
-            |id: &LinkId| self.links[*id as usize].as_ref().is_some_and(Link::is_drained);
+            |id: &LinkId| self.links[*id as usize].as_mut().is_some_and(|it| it.is_drained(now));
         let drained = self.ending.iter().position(is_drained);
         // A busy queue may never be empty, but it cannot hold more than its size.
         let batches = if drained.is_some() { COMPLETIONS / COMPLETIONS_A_POLL + 1 } else { 1 };
@@ -381,6 +385,12 @@ impl Transport for Rc {
         let settled = link.settle();
         self.submit(id);
         settled
+    }
+
+    fn flow(&mut self, id: LinkId) -> Flow {
+        // Unsignalled requests would otherwise look stuck.
+        self.settle(id);
+        self.links.get_mut(id as usize).and_then(Option::as_mut).map_or(Flow::Idle, Link::flow)
     }
 
     fn close(&mut self, link: LinkId) {

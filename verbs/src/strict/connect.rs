@@ -117,7 +117,8 @@ impl State {
             path.grh.sgid_index == Nic::ROUTED_GID
                 && gid(Nic::ROUTED_GID) == Some(path.grh.dgid.raw)
         };
-        addressed && source.active && !self.dropping
+        let cut = self.cuts.contains(&(from.device.min(device), from.device.max(device)));
+        addressed && source.active && !(self.dropping || cut || self.silent.contains(&from.device))
     }
 
     /// Moves a queue pair to the error state. Its requests are flushed by later steps.

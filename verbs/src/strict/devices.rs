@@ -25,7 +25,7 @@ pub(super) extern "C" fn fork_init() -> c_int {
 }
 
 pub(super) extern "C" fn get_device_list(count: &mut c_int) -> *mut Made<sys::RawDevice> {
-    let network = LISTING.get().expect("the caller has said which network it lists");
+    let (network, only) = LISTING.get().expect("the caller has said which network it lists");
     let device = |id| {
         let mut raw = sys::RawDevice { transport_type: sys::TRANSPORT_IB, ..Default::default() };
         let name = Network::device_name(id);
@@ -36,9 +36,10 @@ pub(super) extern "C" fn get_device_list(count: &mut c_int) -> *mut Made<sys::Ra
         if state.nics.is_empty() {
             return Err(Refusal::Errno(libc::ENOSYS));
         }
-        *count = state.nics.len() as c_int;
+        let ids = only.map_or(0..state.nics.len(), |id| id..id + 1);
+        *count = ids.len() as c_int;
         state.device_lists += 1;
-        let list: Vec<_> = (0..state.nics.len()).map(device).chain([null_mut()]).collect();
+        let list: Vec<_> = ids.map(device).chain([null_mut()]).collect();
         Ok(list.leak().as_mut_ptr())
     });
     list.unwrap_or(null_mut())
@@ -172,8 +173,8 @@ pub(super) extern "C" fn query_gid_ex(
     })
 }
 
-fn is_about_a_port(event: u32) -> bool {
-    matches!(event, sys::EVENT_PORT_ACTIVE | sys::EVENT_PORT_ERR)
+fn names_no_object(event: u32) -> bool {
+    matches!(event, sys::EVENT_PORT_ACTIVE | sys::EVENT_PORT_ERR | sys::EVENT_DEVICE_FATAL)
 }
 
 pub(super) extern "C" fn get_async_event(
@@ -190,7 +191,7 @@ pub(super) extern "C" fn get_async_event(
         };
         let mut first = true;
         open.retain_events(|_| !std::mem::take(&mut first));
-        state.unacknowledged.extend((!is_about_a_port(event_type)).then_some(element));
+        state.unacknowledged.extend((!names_no_object(event_type)).then_some(element));
         *out = sys::AsyncEvent { element: element as _, event_type };
         Ok(())
     });
@@ -201,7 +202,7 @@ pub(super) extern "C" fn ack_async_event(event: &sys::AsyncEvent) {
     // SAFETY: the element is one of our objects, of the kind that the event's type says.
     let network = unsafe {
         match event.event_type {
-            kind if is_about_a_port(kind) => return,
+            kind if names_no_object(kind) => return,
             sys::EVENT_CQ_ERR => (*event.element.cast::<Object<sys::Cq>>()).network,
             _ => (*event.element.cast::<Object<sys::Qp>>()).network,
         }

@@ -6,7 +6,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::null_mut;
 use std::sync::atomic::AtomicBool;
-use std::time::Instant;
+use std::time::Duration;
 
 use weftline_transport::racy_copy;
 
@@ -78,7 +78,7 @@ pub(super) enum Denial {
 pub(super) struct Held {
     pub(super) place: Place,
     pub(super) bytes: Vec<u8>,
-    pub(super) since: Instant,
+    pub(super) since: Duration,
 }
 
 /// An atomic has loaded a word, and will store this whatever the CPU has done meanwhile.
@@ -128,7 +128,7 @@ impl State {
         if (held.is_empty() || place.relaxed) && bytes.len() > 1 {
             place.fill(bytes.len() - 1, &bytes[bytes.len() - 1..]);
         }
-        held.push(Held { place, bytes, since: Instant::now() });
+        held.push(Held { place, bytes, since: self.now });
         self.busy.insert(pair);
     }
 

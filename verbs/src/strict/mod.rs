@@ -26,11 +26,11 @@ mod wire;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use model::{Atomics, Nic};
-pub use state::Counts;
 use state::State;
+pub use state::{Activity, Counts};
 pub use table::FALLIBLE_VERBS;
 pub(crate) use table::about_to_list;
 
@@ -58,10 +58,7 @@ impl Network {
     /// Starts a network whose devices are `strict0`, `strict1` and so on. `seed` decides the
     /// delays and the garbage.
     pub fn start(seed: u64, nics: &[Nic]) -> Self {
-        let state = Mutex::new(State::new(seed, nics));
-        let inner = Inner { library: table::library(), state, waiting: AtomicUsize::new(0) };
-        let network = Self(Box::leak(Box::new(inner)));
-        table::enrol(network);
+        let (network, start) = (Self::new(seed, nics), Instant::now());
         std::thread::spawn(move || {
             loop {
                 std::thread::sleep(TIMER);
@@ -69,10 +66,49 @@ impl Network {
                 if state.stopped {
                     return;
                 }
+                state.now = start.elapsed();
                 (0..TIMER_STEPS).for_each(|_| state.step());
             }
         });
         network
+    }
+
+    /// A network with no thread, whose clock moves only in [`step`](Self::step).
+    pub fn new(seed: u64, nics: &[Nic]) -> Self {
+        let state = Mutex::new(State::new(seed, nics));
+        let inner = Inner { library: table::library(), state, waiting: AtomicUsize::new(0) };
+        let network = Self(Box::leak(Box::new(inner)));
+        table::enrol(network.library(), network, None);
+        network
+    }
+
+    /// Sets the time, and lets the NICs take a step.
+    pub fn step(self, now: Duration) -> Activity {
+        let mut state = self.lock();
+        state.now = now;
+        state.step();
+        state.activity
+    }
+
+    /// Adds a device. Returns its index, and a table through which it alone is seen.
+    pub fn add(self, nic: Nic) -> (usize, &'static Library) {
+        let mut state = self.lock();
+        state.nics.push(nic);
+        let (device, library) = (state.nics.len() - 1, Box::leak(Box::new(table::library())));
+        table::enrol(library, self, Some(device));
+        (device, library)
+    }
+
+    /// Drops every packet between two devices, or carries them again.
+    pub fn set_cut(self, a: usize, b: usize, cut: bool) {
+        let (mut state, path) = (self.lock(), (a.min(b), a.max(b)));
+        let _ = if cut { state.cuts.insert(path) } else { state.cuts.remove(&path) };
+    }
+
+    /// Makes a device neither send nor answer, with no event, or lets it go on.
+    pub fn set_silent(self, device: usize, silent: bool) {
+        let mut state = self.lock();
+        let _ = if silent { state.silent.insert(device) } else { state.silent.remove(&device) };
     }
 
     /// The table through which its devices are reached.
@@ -97,10 +133,22 @@ impl Network {
         let mut state = self.lock();
         state.nics[device].active = active;
         let event = if active { sys::EVENT_PORT_ACTIVE } else { sys::EVENT_PORT_ERR };
-        let contexts = state.contexts.iter().filter(|(_, context)| context.device == device);
-        for context in contexts.map(|(id, _)| id).collect::<Vec<_>>() {
-            state.raise(context, event, 1);
+        state.raise_on(device, event);
+    }
+
+    /// Breaks every queue pair of a device, with a fatal event.
+    pub fn fail_queue_pairs(self, device: usize) {
+        let mut state = self.lock();
+        let pairs = state.pairs.iter().filter(|(_, pair)| pair.device == device);
+        for id in pairs.map(|(id, _)| id).collect::<Vec<_>>() {
+            state.break_pair(id, Some(sys::EVENT_QP_FATAL));
         }
+    }
+
+    /// Silences a device, with a fatal event.
+    pub fn fail_device(self, device: usize) {
+        self.set_silent(device, true);
+        self.lock().raise_on(device, sys::EVENT_DEVICE_FATAL);
     }
 
     /// Makes the switch drop every packet without a word, or carry them again.

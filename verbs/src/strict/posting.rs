@@ -118,6 +118,7 @@ impl State {
             found_no_receive: false,
         });
         self.busy.insert(id);
+        self.activity.posts += 1;
         Ok(())
     }
 }

@@ -55,7 +55,7 @@ pub(super) struct Pair {
     pub(super) posted: u64,
     pub(super) freed: u64,
     pub(super) held: Vec<Held>,
-    pub(super) unanswered_since: Option<Instant>,
+    pub(super) unanswered_since: Option<Duration>,
 }
 
 impl State {

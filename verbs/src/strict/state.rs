@@ -4,6 +4,7 @@ use std::collections::{BTreeSet, VecDeque};
 use std::ffi::c_int;
 use std::fs::File;
 use std::io::{Read, Write};
+use std::time::Duration;
 
 use super::memory::{Region, Store};
 use super::queues::{CompletionQueue, Pair, ReceiveQueue};
@@ -46,6 +47,15 @@ pub struct Counts {
     pub revoked_keys: usize,
     /// Dma-bufs registered.
     pub dma_bufs: usize,
+}
+
+/// Counts that tell a simulation what needs its attention.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Activity {
+    /// Send requests posted.
+    pub posts: u64,
+    /// Asynchronous events raised.
+    pub events: u64,
 }
 
 pub(super) struct Table<T>(Vec<Option<Box<T>>>);
@@ -151,6 +161,13 @@ pub(super) struct State {
     pub(super) store: Option<Store>,
     pub(super) steps: u64,
     pub(super) dropping: bool,
+    /// The pairs of devices, lesser first, between which every packet is dropped.
+    pub(super) cuts: BTreeSet<(usize, usize)>,
+    /// The devices that neither send nor answer.
+    pub(super) silent: BTreeSet<usize>,
+    /// The time, which the network's thread or its simulation sets.
+    pub(super) now: Duration,
+    pub(super) activity: Activity,
     pub(super) stopped: bool,
     pub(super) fault: Option<(&'static str, usize)>,
     pub(super) counts: Counts,
@@ -213,6 +230,15 @@ impl State {
         if let Ok(context) = self.contexts.get(context) {
             context.events.push_back((event, element));
             let _ = context.bell.write(&1_u64.to_ne_bytes());
+            self.activity.events += 1;
+        }
+    }
+
+    /// Raises an event about a device, or about its one port.
+    pub(super) fn raise_on(&mut self, device: usize, event: u32) {
+        let contexts = self.contexts.iter().filter(|(_, context)| context.device == device);
+        for context in contexts.map(|(id, _)| id).collect::<Vec<_>>() {
+            self.raise(context, event, 1);
         }
     }
 

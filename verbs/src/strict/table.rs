@@ -3,6 +3,7 @@
 //! The verbs are written with references, which have the ABI of the pointers in the table.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
@@ -40,21 +41,26 @@ pub const FALLIBLE_VERBS: &[&str] = &[
     "poll_cq",
 ];
 
-static NETWORKS: Mutex<Vec<Network>> = Mutex::new(Vec::new());
+/// What a table lists: a network's devices, or one of them.
+type View = (Network, Option<usize>);
+
+/// By the address of the table.
+static VIEWS: Mutex<BTreeMap<usize, View>> = Mutex::new(BTreeMap::new());
 
 thread_local! {
     /// Listing devices has no argument that could name a network.
-    pub(super) static LISTING: Cell<Option<Network>> = const { Cell::new(None) };
+    pub(super) static LISTING: Cell<Option<View>> = const { Cell::new(None) };
 }
 
-pub(super) fn enrol(network: Network) {
-    NETWORKS.lock().unwrap_or_else(PoisonError::into_inner).push(network);
+pub(super) fn enrol(library: &'static Library, network: Network, device: Option<usize>) {
+    let mut views = VIEWS.lock().unwrap_or_else(PoisonError::into_inner);
+    views.insert(std::ptr::from_ref(library).addr(), (network, device));
 }
 
 /// Says through which table this thread will next list devices.
 pub(crate) fn about_to_list(library: &Library) {
-    let networks = NETWORKS.lock().unwrap_or_else(PoisonError::into_inner);
-    LISTING.set(networks.iter().copied().find(|it| std::ptr::eq(it.library(), library)));
+    let views = VIEWS.lock().unwrap_or_else(PoisonError::into_inner);
+    LISTING.set(views.get(&std::ptr::from_ref(library).addr()).copied());
 }
 
 /// A C object, followed by what only we read.

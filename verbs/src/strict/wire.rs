@@ -5,7 +5,7 @@
 //! its bytes are still in the target's NIC. They land when a read, an atomic or a receive on the
 //! same queue pair pushes them, or after [`HOLD`].
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::memory::{Denial, LOCAL_KEY, Place, REMOTE_KEY, Store};
 use super::queues::Entry;
@@ -70,7 +70,7 @@ impl State {
             if self.pairs[id]
                 .held
                 .first()
-                .is_some_and(|write| !self.stopped && write.since.elapsed() > HOLD)
+                .is_some_and(|write| !self.stopped && self.now - write.since > HOLD)
             {
                 self.land(id);
             }
@@ -157,7 +157,7 @@ impl State {
         }
         let sys::QpAttr { timeout, retry_cnt, .. } = pair.attr;
         let patience = Duration::from_nanos(4096 << timeout) * (u32::from(retry_cnt) + 1);
-        let waited = pair.unanswered_since.get_or_insert_with(Instant::now).elapsed();
+        let waited = self.now - *pair.unanswered_since.get_or_insert(self.now);
         let for_ever =
             timeout == 0 || retry_cnt == FOR_EVER || self.nics[pair.device].never_gives_up;
         Err(match for_ever || waited < patience {

@@ -1,0 +1,33 @@
+//! Passes on what happens to the RDMA device.
+
+use weftline_verbs::DeviceEvent;
+
+use super::{ContextState, Control, Network};
+use crate::Event;
+use crate::mailbox::{MAX_UNREAD, Mail};
+
+impl<N: Network> Control<N> {
+    pub(super) fn read_device_events(&mut self) {
+        let Ok(opened) = self.shared.device.clone() else { return };
+        for news in opened.read_events() {
+            let device = opened.port().device.clone();
+            let event = match news {
+                DeviceEvent::PortDown => Event::PortDown { device },
+                DeviceEvent::PortUp => Event::PortUp { device },
+                DeviceEvent::Failed(reason) => {
+                    Event::DeviceFailed { device, reason: reason.into() }
+                }
+            };
+            match news {
+                DeviceEvent::PortUp => tracing::info!("{event}"),
+                _ => tracing::warn!("{event}"),
+            }
+            self.sessions.values_mut().for_each(|session| session.choice.stale = true);
+            for (state, desk) in self.contexts.iter().zip(&self.shared.desks) {
+                if matches!(state, ContextState::Open(_)) && desk.mail.len() < MAX_UNREAD {
+                    desk.mail.push(Mail::Device(event.clone()));
+                }
+            }
+        }
+    }
+}
