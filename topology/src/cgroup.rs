@@ -17,7 +17,7 @@ pub(crate) fn own_membership() -> String {
 }
 
 /// How many CPUs' worth of time the cgroups in `membership` may use.
-pub(crate) fn cpu_quota(sysfs: &Path, membership: &str) -> Option<f64> {
+pub fn cpu_quota(sysfs: &Path, membership: &str) -> Option<f64> {
     let quotas = directories(sysfs, membership, "cpu").into_iter().filter_map(|directory| {
         // No quota is written as "max" in version 2 and as -1 in version 1: neither parses.
         let (quota, period): (u64, u64) = match read_value::<String>(&directory.join("cpu.max")) {
@@ -36,7 +36,7 @@ pub(crate) fn cpu_quota(sysfs: &Path, membership: &str) -> Option<f64> {
 }
 
 /// How many bytes the cgroups in `membership` may use.
-pub(crate) fn memory_limit(sysfs: &Path, membership: &str) -> Option<u64> {
+pub fn memory_limit(sysfs: &Path, membership: &str) -> Option<u64> {
     let limits = directories(sysfs, membership, "memory").into_iter().filter_map(|directory| {
         read_value(&directory.join("memory.max"))
             .or_else(|| read_value(&directory.join("memory.limit_in_bytes")))

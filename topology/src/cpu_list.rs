@@ -45,7 +45,7 @@ fn parse_number(text: &str) -> Result<usize, &'static str> {
 }
 
 /// Writes `cpus` as [`parse_cpu_list`] reads them.
-pub(crate) fn format_cpu_list(cpus: &[usize]) -> String {
+pub fn format_cpu_list(cpus: &[usize]) -> String {
     let runs = cpus.chunk_by(|a, b| a.checked_add(1) == Some(*b)).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
         _ => run[0].to_string(),

@@ -39,3 +39,11 @@ pub use limits::locked_memory_limit;
 pub use machine::{Cpu, Node, Topology};
 pub use memory::{NodeMemory, PageKind, node_of_address};
 pub use placement::Placement;
+
+/// The readers of the kernel's text that are otherwise private, for the fuzz targets.
+#[doc(hidden)]
+pub mod parsers {
+    pub use crate::cgroup::{cpu_quota, memory_limit};
+    pub use crate::cpu_list::format_cpu_list;
+    pub use crate::limits::may_lock_anything;
+}

@@ -22,7 +22,7 @@ pub fn locked_memory_limit() -> Option<u64> {
 }
 
 /// The capability counts only in the first user namespace: root in a rootless container is bound.
-fn may_lock_anything(status: &str, uid_map: Option<&str>) -> bool {
+pub fn may_lock_anything(status: &str, uid_map: Option<&str>) -> bool {
     let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"));
     let effective = effective.and_then(|hex| u64::from_str_radix(hex.trim(), 16).ok());
     effective.is_some_and(|set| set & (1 << CAP_IPC_LOCK) != 0)
