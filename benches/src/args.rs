@@ -10,14 +10,15 @@ use weftline_verbs::Choice;
 use crate::loops::{Operation, TESTS, Test};
 use crate::manner::Manner;
 use crate::measure::{Metric, Quota};
-use crate::plan::{self, Plan, Wire};
+use crate::plan::{self, IoChoice, Plan, Wire};
 
 const DEFAULT_PORT: u16 = 18515;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
-const USAGE: &str = "weft TEST [FLAGS]            serve one client
+const USAGE: &str =
+    "weft TEST [FLAGS]            serve one client; with --persist, one after another
        weft TEST [FLAGS] HOST       be the client, which sets the test's parameters
        weft TEST [FLAGS] --local    run both sides, as two processes
-       weft info                    devices, nodes and limits, and what would be chosen";
+       weft info                    devices, nodes, limits, obstacles, and what would be chosen";
 
 /// Measures Weftline's latency and bandwidth.
 #[derive(Debug, Parser)]
@@ -31,6 +32,9 @@ pub struct Args {
     /// Run both sides on this host
     #[arg(long, conflicts_with = "host")]
     local: bool,
+    /// As a server, serve one client after another until killed
+    #[arg(long, conflicts_with_all = ["host", "local", "child"])]
+    pub persist: bool,
     /// Be the server that --local starts
     #[arg(long, hide = true, conflicts_with_all = ["host", "local"])]
     pub child: bool,
@@ -53,6 +57,9 @@ pub struct Args {
     /// Anything but auto is required, and never replaced
     #[arg(long, value_enum, default_value_t, help_heading = "Where")]
     pub transport: Wire,
+    /// What this side's TCP runs on; anything but auto is required, and implies --transport tcp
+    #[arg(long, value_enum, default_value_t, help_heading = "Where")]
+    pub io: IoChoice,
     /// The CPUs to pin to, such as 0-3,8; with --local the server takes the first half
     #[arg(long, value_name = "LIST", value_parser = weftline_topology::parse_cpu_list, help_heading = "Where")]
     // The full path tells clap that this is one value, and not a repeated flag.
@@ -78,7 +85,7 @@ pub struct Args {
     #[arg(short, long, value_name = "DEPTH", help_heading = "How")]
     rx_depth: Option<usize>,
     #[command(flatten)]
-    manner: Manner,
+    pub manner: Manner,
     /// Pinned threads a side, each with its own context
     #[arg(long, value_name = "COUNT", default_value_t = 1, help_heading = "How")]
     pub threads: usize,
@@ -119,6 +126,12 @@ impl Args {
         if args.manner.nic_flag().is_some() && args.transport == Wire::Auto {
             args.transport = Wire::Verbs;
         }
+        if args.io != IoChoice::Auto {
+            if args.transport == Wire::Verbs {
+                return Err("--io is for TCP; drop it, or the flags that ask for verbs".into());
+            }
+            args.transport = Wire::Tcp;
+        }
         let mode = args.mode().map_err(|error| error.to_string())?;
         Ok((args, mode))
     }
@@ -133,6 +146,7 @@ impl Args {
                 || has_quota
                 || self.all
                 || self.verify
+                || self.persist
                 || self.manner != Manner::default();
             ensure!(!shapes_a_test, "info runs no test; drop the flags that describe one");
             return Ok(Mode::Info);

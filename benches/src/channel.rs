@@ -17,11 +17,13 @@ use crate::plan::{Plan, Wire};
 use crate::worker::{News, Note};
 
 const MAGIC: [u8; 4] = *b"weft";
-const VERSION: u32 = 2;
+const VERSION: u32 = 3;
 const MAX_MESSAGE_LEN: u32 = 1 << 18;
 /// The most characters of a peer's error that are shown.
 const MAX_ERROR_LEN: usize = 1000;
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
+/// A client greets at once. Whatever does not must not keep the next one waiting for long.
+const GREETING_PATIENCE: Duration = Duration::from_secs(3);
 
 /// What one side tells the other.
 #[derive(Debug, Serialize, Deserialize)]
@@ -30,7 +32,7 @@ pub enum Message {
     /// The client's first: the plan, and its endpoint.
     Hello { plan: Plan, address: String },
     /// The server's answer: its endpoint, and the settings that it has after seeing the plan.
-    Welcome { address: String, transport: Wire, timeout: Duration },
+    Welcome { address: String, transport: Wire, timeout: Duration, recv_delay: Option<u64> },
     /// Every thread has reached the next barrier, each with a note for its partner.
     Barrier(Vec<Note>),
     /// Some thread has made progress lately.
@@ -82,8 +84,8 @@ impl Listener {
 
     /// Waits for a client, for at most `patience` if there is one. Whatever else connects, such as
     /// a check that the port is open, is turned away.
-    pub fn accept(self, patience: Option<Duration>, timeout: Duration) -> Result<Channel> {
-        let start = Instant::now();
+    pub fn accept(&self, patience: Option<Duration>, timeout: Duration) -> Result<Channel> {
+        let (start, greeting) = (Instant::now(), timeout.min(GREETING_PATIENCE));
         loop {
             if let Some(patience) = patience {
                 let left = patience.saturating_sub(start.elapsed());
@@ -95,11 +97,14 @@ impl Listener {
                 self.0.set_read_timeout(Some(left))?;
             }
             match self.0.accept() {
-                Ok((socket, _)) => match Channel::open(socket.into(), "client", timeout) {
-                    Ok(channel) => return Ok(channel),
-                    Err(error) => tracing::warn!("{error:#}; still waiting for a client"),
-                },
+                Ok((socket, _)) => {
+                    match Channel::open(socket.into(), "client", timeout, greeting) {
+                        Ok(channel) => return Ok(channel),
+                        Err(error) => tracing::warn!("{error:#}; still waiting for a client"),
+                    }
+                }
                 Err(error) if is_timeout(&error) || error.kind() == ErrorKind::Interrupted => {}
+                Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
                 Err(error) => return Err(error).context("cannot accept a client"),
             }
         }
@@ -133,7 +138,7 @@ impl Channel {
             match TcpStream::connect_timeout(address, left / addresses.len() as u32) {
                 // With nobody listening on loopback, TCP can connect a socket to itself.
                 Ok(stream) if stream.local_addr()? == *address => {}
-                Ok(stream) => return Self::open(stream, "server", timeout),
+                Ok(stream) => return Self::open(stream, "server", timeout, timeout),
                 Err(error) => cause = error,
             }
             std::thread::sleep(RETRY_PAUSE);
@@ -144,11 +149,16 @@ impl Channel {
         )
     }
 
-    fn open(mut stream: TcpStream, role: &str, timeout: Duration) -> Result<Self> {
+    fn open(
+        mut stream: TcpStream,
+        role: &str,
+        timeout: Duration,
+        greeting: Duration,
+    ) -> Result<Self> {
         let peer = format!("the {role} at {}", canonical(stream.peer_addr()?));
         stream.set_nodelay(true)?;
         stream.set_write_timeout(Some(timeout))?;
-        stream.set_read_timeout(Some(timeout))?;
+        stream.set_read_timeout(Some(greeting))?;
         greet(&mut stream, &peer)?;
         stream.set_read_timeout(None)?;
 
@@ -208,6 +218,13 @@ impl Channel {
     /// The error for a message that has no place here.
     pub fn out_of_turn(&self) -> anyhow::Error {
         anyhow!("{} spoke out of turn; run the same weft on both sides", self.peer)
+    }
+}
+
+impl Drop for Channel {
+    fn drop(&mut self) {
+        // This ends the reading thread, which a stopped peer would keep for ever.
+        let _ = self.stream.shutdown(Shutdown::Both);
     }
 }
 

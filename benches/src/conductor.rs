@@ -5,22 +5,21 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
-use weftline::LinkInfo;
 
 use crate::channel::{Channel, Event, Message};
 use crate::measure::{self, Record, Row};
 use crate::report::Report;
-use crate::worker::{Job, News, Note, Seat};
+use crate::worker::{Job, News, Note, Route, Seat};
 
 /// The engine gives up on a link after the same timeout, and knows the cause better.
-const LINK_GRACE: Duration = Duration::from_secs(1);
+const LINK_GRACE: Duration = Duration::from_millis(500);
 
 /// Leads one side's workers through their job.
 pub struct Conductor<'a> {
     channel: &'a mut Channel,
     report: &'a mut Report,
     job: &'a Job,
-    links: Vec<(usize, LinkInfo)>,
+    links: Vec<(usize, Route)>,
     /// The notes of our workers that are at the barrier.
     arrived: Vec<(usize, Note)>,
     /// The peer's notes, once all of its workers are.
@@ -44,14 +43,15 @@ impl<'a> Conductor<'a> {
         let (mut looked, mut progress) = (Instant::now(), 0);
         let mut deadline = looked + timeout + LINK_GRACE;
         while !(self.peer_done && self.ended == self.job.seats.len()) {
-            let event = self.channel.event(tick.saturating_sub(looked.elapsed()));
+            let wake = deadline.min(looked + tick);
+            let event = self.channel.event(wake.saturating_duration_since(Instant::now()));
             let mut alive = event.is_some();
             match event {
                 Some(Event::Peer(message)) => self.hear_peer(message?)?,
                 Some(Event::Worker(index, news)) => self.hear_worker(index, news)?,
                 None => {}
             }
-            if looked.elapsed() >= tick {
+            if Instant::now() >= wake {
                 let latest = self.job.seats.iter().map(Seat::progress).fold(0, u64::wrapping_add);
                 if latest != progress {
                     self.channel.send(&Message::Progress);
@@ -60,7 +60,9 @@ impl<'a> Conductor<'a> {
                 (looked, progress) = (Instant::now(), latest);
             }
             if alive {
-                deadline = deadline.max(Instant::now() + timeout);
+                let is_linked = self.links.len() == self.job.seats.len();
+                let grace = if is_linked { Duration::ZERO } else { LINK_GRACE };
+                deadline = Instant::now() + timeout + grace;
             } else if Instant::now() >= deadline {
                 let peer = self.channel.peer();
                 bail!("{peer} made no progress for {timeout:?}; check it, or raise --timeout");

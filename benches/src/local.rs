@@ -31,6 +31,7 @@ pub fn run(mut args: Args, plan: &Plan) -> Result<()> {
         ("ib-dev", args.ib_dev.clone()),
         ("ib-port", args.ib_port.map(|port| port.to_string())),
         ("gid-index", args.gid_index.map(|index| index.to_string())),
+        ("io", args.io.required().map(|io| io.to_string())),
         ("cores", server_cores),
     ];
     let mut command = Command::new(std::env::current_exe().context("cannot find weft's own file")?);

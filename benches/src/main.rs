@@ -4,7 +4,7 @@
 //! the [`loops`] on a pinned [`worker`] for each context, while its main thread, the [`conductor`],
 //! keeps the two sides in step and watches for a stall.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod args;
 mod channel;

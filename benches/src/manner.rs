@@ -1,4 +1,7 @@
-//! The flags that only some tests have: the completion level, and how to notify or do atomics.
+//! The flags that only some tests have: the completion level, how to notify or do atomics, and how
+//! slowly to receive.
+
+use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
@@ -6,6 +9,9 @@ use serde::{Deserialize, Serialize};
 use weftline::Level;
 
 use crate::loops::{Operation, Test};
+
+/// The longest `--recv-delay`, in microseconds.
+pub const MAX_RECV_DELAY: u64 = 60_000_000;
 
 /// The value of `--completion`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ValueEnum)]
@@ -75,6 +81,9 @@ pub struct Manner {
     /// Whether a window is made with its 4096 counters, or grows to them [default: fixed]
     #[arg(long, value_enum, value_name = "KIND", help_heading = "How")]
     pub counters: Option<Counters>,
+    /// Make the server a slow consumer, which keeps polling but waits this long before each receive
+    #[arg(long, value_name = "MICROSECONDS", help_heading = "How")]
+    pub recv_delay: Option<u64>,
 }
 
 impl Manner {
@@ -88,10 +97,15 @@ impl Manner {
             ("--atomics", self.atomic_domain.is_some(), atomic),
             ("--notify-method", self.notify_method.is_some(), notify),
             ("--counters", self.counters.is_some(), notify),
+            ("--recv-delay", self.recv_delay.is_some(), test.sends_messages()),
         ];
         for (flag, given, applies) in flags {
             ensure!(applies || !given, "{flag} does not apply to {name}; drop it");
         }
+        ensure!(
+            self.recv_delay.is_none_or(|delay| delay <= MAX_RECV_DELAY),
+            "--recv-delay must be from 0 to {MAX_RECV_DELAY} microseconds"
+        );
         match (operation, self.completion) {
             (Read | Atomic, Some(_)) => bail!(
                 "--completion does not apply to {name}, whose operations complete with their \
@@ -113,6 +127,7 @@ impl Manner {
             atomic_domain: self.atomic_domain.or(atomic.then_some(Domain::Cpu)),
             notify_method: self.notify_method.or(notify.then_some(Method::Poll)),
             counters: self.counters.or((notify && !self.flushes()).then_some(Counters::Fixed)),
+            recv_delay: self.recv_delay,
         })
     }
 
@@ -129,6 +144,11 @@ impl Manner {
     /// Whether a completion tells of the peer, so that a round trip must wait for it.
     pub fn waits(self) -> bool {
         self.level() > Level::Inject
+    }
+
+    /// How long the server waits before each receive.
+    pub fn delay(self) -> Option<Duration> {
+        self.recv_delay.map(Duration::from_micros)
     }
 
     /// Whether a flush and a message stand in for each notification.

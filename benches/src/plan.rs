@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use weftline::{MAX_CONTEXTS, Transport};
+use weftline::{Io, MAX_CONTEXTS, Transport};
 
 use crate::loops::{Operation, Test};
 use crate::manner::Manner;
@@ -43,6 +43,27 @@ impl Wire {
             Self::Auto => None,
             Self::Verbs => Some(Transport::Verbs),
             Self::Tcp => Some(Transport::Tcp),
+        }
+    }
+}
+
+/// The value of `--io`.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+#[value(rename_all = "snake_case")]
+pub enum IoChoice {
+    #[default]
+    Auto,
+    IoUring,
+    Epoll,
+}
+
+impl IoChoice {
+    /// What it requires TCP to run on.
+    pub fn required(self) -> Option<Io> {
+        match self {
+            Self::Auto => None,
+            Self::IoUring => Some(Io::IoUring),
+            Self::Epoll => Some(Io::Epoll),
         }
     }
 }

@@ -6,13 +6,14 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use weftline::{LinkInfo, Transport};
+use weftline::{Io, Transport};
 use weftline_verbs::Library;
 
 use crate::manner::{Manner, spelling};
 use crate::measure::{Figures, Metric, Row};
 use crate::plan::{Plan, Step, Wire};
 use crate::terminal::{print, printable};
+use crate::worker::Route;
 
 const FORMAT_VERSION: u32 = 1;
 const BANDWIDTH_COLUMNS: &[&str] =
@@ -46,7 +47,9 @@ struct TestInfo {
     format_version: u32,
     test: String,
     transport: String,
-    io: Option<&'static str>,
+    io: Option<String>,
+    peer_io: Option<String>,
+    io_fallback_reason: Option<String>,
     fallback_reason: Option<String>,
     #[serde(rename = "Device")]
     device: Option<String>,
@@ -93,15 +96,24 @@ impl Report {
     }
 
     /// Prints the header, from each thread's link.
-    pub fn begin(&mut self, links: &[LinkInfo]) -> Result<()> {
-        let (link, info) = (&links[0], &mut self.info);
+    pub fn begin(&mut self, routes: &[Route]) -> Result<()> {
+        let (link, info) = (&routes[0].link, &mut self.info);
         ensure!(
-            links.iter().all(|other| other.transport == link.transport),
+            routes.iter().all(|other| other.link.transport == link.transport),
             "the threads' links took different transports; require one with --transport"
         );
         let on_tcp = link.transport == Transport::Tcp;
         info.transport = link.transport.to_string();
-        info.io = on_tcp.then_some("io_uring");
+        if on_tcp {
+            let ours = || routes.iter().filter_map(|route| route.io.as_ref());
+            info.io = slowest(ours().map(|info| info.io));
+            info.peer_io = slowest(routes.iter().filter_map(|route| route.partner_io));
+            let reasons = Vec::from_iter(ours().filter_map(|info| info.passed_over.as_ref()));
+            info.io_fallback_reason = reasons.first().map(|reason| match routes.len() {
+                all if all == reasons.len() => printable(reason),
+                all => printable(format_args!("on {} of {all} threads, {reason}", reasons.len())),
+            });
+        }
         info.connection_type = if on_tcp { "TCP" } else { "RC" };
         info.device = link.device.as_ref().map(printable);
         (info.gid_index, info.mtu) = (link.gid_index, link.mtu);
@@ -124,7 +136,9 @@ impl Report {
         let lines = [
             ("Test", Some(info.test.clone())),
             ("Transport", Some(info.transport.clone())),
-            ("I/O", info.io.map(str::to_owned)),
+            ("I/O", info.io.clone()),
+            ("I/O reason", info.io_fallback_reason.clone()),
+            ("Peer's I/O", info.peer_io.clone().filter(|_| info.peer_io != info.io)),
             ("Fallback reason", info.fallback_reason.clone()),
             ("Connection type", Some(info.connection_type.to_owned())),
             ("Device", info.device.clone()),
@@ -139,6 +153,7 @@ impl Report {
             ("Atomic domain", spelling(info.manner.atomic_domain)),
             ("Notify method", spelling(info.manner.notify_method)),
             ("Counters", spelling(info.manner.counters)),
+            ("Receive delay", info.manner.recv_delay.map(|delay| format!("{delay} usec"))),
             ("Verify", info.verify.then(|| "every byte, which the figures include".to_owned())),
         ];
         let titles = self.line(self.columns());
@@ -207,6 +222,11 @@ impl Report {
         }
         print("-".repeat(self.line(self.columns()).len()))
     }
+}
+
+/// What a side's threads run on: epoll if any of them does.
+fn slowest(threads: impl Iterator<Item = Io>) -> Option<String> {
+    threads.max_by_key(|&io| io == Io::Epoll).map(|io| io.to_string())
 }
 
 fn has_device() -> bool {

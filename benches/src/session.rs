@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use weftline::{Endpoint, Threads};
+use weftline::{Endpoint, Peer, Threads};
 use weftline_topology::Topology;
 use weftline_verbs::Library;
 
@@ -12,6 +12,7 @@ use crate::args::Args;
 use crate::channel::{Channel, Listener, Message};
 use crate::conductor::Conductor;
 use crate::loops::Test;
+use crate::manner::MAX_RECV_DELAY;
 use crate::plan::{Plan, Step, TIMEOUTS, Wire};
 use crate::report::{Output, Report};
 use crate::terminal;
@@ -23,6 +24,16 @@ const ASSUMED_MEMORY: u64 = 8 << 30;
 /// The deepest tx queue that the engine allows.
 const MAX_TX_DEPTH: usize = 1 << 16;
 
+/// The longest time between two looks at the workers' progress, by which a stall may be seen late.
+const LONGEST_TICK: Duration = Duration::from_millis(250);
+
+/// One side's workers, and the peer that they talk to.
+struct Crew {
+    endpoint: Endpoint,
+    peer: Peer,
+    _threads: Threads<()>,
+}
+
 /// What the two sides have settled, as one of them sees it.
 struct Agreement {
     is_client: bool,
@@ -33,19 +44,33 @@ struct Agreement {
     peer_timeout: Duration,
 }
 
-/// Serves one client.
+/// Serves one client, or with `--persist` one after another.
 pub fn serve(args: &Args, test: &Test) -> Result<()> {
-    check_device(args)?;
+    check_requirements(args)?;
     let output = Output::open(args.json_path())?;
     let listener = Listener::bind(args.bind, args.port())?;
-    terminal::say(format_args!("waiting for a client on {}", listener.address()?));
-    let channel = listener.accept(args.timeout, args.timeout())?;
-    run_server(channel, args, test, Some(output))
+    let accept = |patience| {
+        terminal::say(format_args!("waiting for a client on {}", listener.address()?));
+        listener.accept(patience, args.timeout())
+    };
+    if !args.persist {
+        let channel = accept(args.timeout)?;
+        drop(listener);
+        return run_server(channel, args, test, Some(output));
+    }
+    drop(output);
+    loop {
+        let channel = accept(None)?;
+        let output = Output::open(args.json_path())?;
+        if let Err(error) = run_server(channel, args, test, Some(output)) {
+            terminal::say(format_args!("{error:#}"));
+        }
+    }
 }
 
 /// Runs `plan` against the server on `host`.
 pub fn call(args: &Args, plan: &Plan, host: &str) -> Result<()> {
-    check_device(args)?;
+    check_requirements(args)?;
     let steps = plan.steps(host_memory()?)?;
     let output = Output::open(args.json_path())?;
     let channel = Channel::connect(host, args.port(), plan.timeout)?;
@@ -62,12 +87,15 @@ pub fn run_server(
     run(channel, output, |channel| accept(channel, args, test))
 }
 
-/// Fails at once, rather than when a peer turns up, if verbs is required and cannot be had.
-fn check_device(args: &Args) -> Result<()> {
+/// Fails at once, rather than when a peer turns up, if what is required cannot be had.
+fn check_requirements(args: &Args) -> Result<()> {
     if args.transport == Wire::Verbs {
         let ports = Library::system().and_then(Library::ports);
         let chosen = ports.and_then(|ports| args.choice().choose(&ports).map(drop));
         chosen.or_else(|error| bail!("cannot use verbs: {error}"))?;
+    }
+    if let Some(io) = args.io.required() {
+        weftline_uring::probe(io).or_else(|error| bail!("{error}"))?;
     }
     Ok(())
 }
@@ -77,11 +105,19 @@ fn host_memory() -> Result<u64> {
     Ok(if total == 0 { ASSUMED_MEMORY } else { total })
 }
 
-fn propose(channel: &mut Channel, args: &Args, plan: Plan, steps: Vec<Step>) -> Result<Agreement> {
+fn propose(
+    channel: &mut Channel,
+    args: &Args,
+    plan: Plan,
+    mut steps: Vec<Step>,
+) -> Result<Agreement> {
     let endpoint = open_endpoint(channel, args, &plan)?;
     channel.send(&Message::Hello { plan: plan.clone(), address: endpoint.address().to_string() });
     match channel.receive(plan.timeout)? {
-        Message::Welcome { address, transport, timeout } if TIMEOUTS.contains(&timeout) => {
+        Message::Welcome { address, transport, timeout, recv_delay }
+            if TIMEOUTS.contains(&timeout) && recv_delay <= Some(MAX_RECV_DELAY) =>
+        {
+            steps.iter_mut().for_each(|step| step.manner.recv_delay = recv_delay);
             let (plan, peer_address, peer_timeout) = (Plan { transport, ..plan }, address, timeout);
             Ok(Agreement { is_client: true, plan, steps, endpoint, peer_address, peer_timeout })
         }
@@ -100,6 +136,8 @@ fn accept(channel: &mut Channel, args: &Args, test: &Test) -> Result<Agreement> 
         test.name,
         plan.test
     );
+    let recv_delay = plan.manner.recv_delay.or(args.manner.recv_delay);
+    plan.manner.recv_delay = recv_delay;
     let steps = plan.steps(host_memory()?)?;
     match (args.transport.required(), plan.transport.required()) {
         (Some(ours), Some(theirs)) if ours != theirs => {
@@ -112,7 +150,12 @@ fn accept(channel: &mut Channel, args: &Args, test: &Test) -> Result<Agreement> 
     plan.timeout = args.timeout.unwrap_or(peer_timeout);
     let endpoint = open_endpoint(channel, args, &plan)?;
     let address = endpoint.address().to_string();
-    channel.send(&Message::Welcome { address, transport: plan.transport, timeout: plan.timeout });
+    channel.send(&Message::Welcome {
+        address,
+        transport: plan.transport,
+        timeout: plan.timeout,
+        recv_delay,
+    });
     Ok(Agreement { is_client: false, plan, steps, endpoint, peer_address, peer_timeout })
 }
 
@@ -126,6 +169,9 @@ fn open_endpoint(channel: &Channel, args: &Args, plan: &Plan) -> Result<Endpoint
     }
     if let Some(transport) = plan.transport.required() {
         builder = builder.transports([transport]);
+    }
+    if let Some(io) = args.io.required() {
+        builder = builder.io(io);
     }
     if let Some(device) = &args.ib_dev {
         builder = builder.device(device);
@@ -148,15 +194,18 @@ fn run(
     output: Option<Output>,
     agree: impl FnOnce(&mut Channel) -> Result<Agreement>,
 ) -> Result<()> {
-    let mut threads = None;
-    let result =
-        agree(&mut channel).and_then(|deal| work(&mut channel, deal, output, &mut threads));
+    let mut crew = None;
+    let result = agree(&mut channel).and_then(|deal| work(&mut channel, deal, output, &mut crew));
     if let Err(error) = &result {
         channel.send(&Message::Failed(format!("{error:#}")));
+        if let Some(Crew { endpoint, peer, .. }) = &crew {
+            // Or else each context would linger over what a stopped peer has not taken.
+            let _ = endpoint.remove(*peer);
+        }
     }
     // In this order, so that no worker is left waiting to be heard.
     drop(channel);
-    drop(threads);
+    drop(crew);
     result
 }
 
@@ -164,7 +213,7 @@ fn work(
     channel: &mut Channel,
     agreement: Agreement,
     output: Option<Output>,
-    threads: &mut Option<Threads<()>>,
+    crew: &mut Option<Crew>,
 ) -> Result<()> {
     let Agreement { is_client, plan, steps, endpoint, peer_address, peer_timeout } = agreement;
     let address =
@@ -179,11 +228,12 @@ fn work(
         events: channel.sender(),
     });
     let shared = Arc::clone(&job);
-    *threads = Some(endpoint.spawn(move |context, stop| {
+    let threads = endpoint.spawn(move |context, stop| {
         Worker::run(context, stop, &shared);
         Ok(())
-    })?);
-    let tick = (plan.timeout.min(peer_timeout) / 4).min(Duration::from_secs(1));
+    })?;
+    *crew = Some(Crew { endpoint, peer: job.peer, _threads: threads });
+    let tick = (plan.timeout.min(peer_timeout) / 4).min(LONGEST_TICK);
     Conductor::new(channel, &mut report, &job).run(tick)?;
     report.finish()
 }

@@ -6,10 +6,10 @@
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::mpsc::SyncSender;
 use std::sync::{Mutex, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use weftline::{Context, LinkInfo, Peer, Stop, Target};
+use weftline::{Context, Io, IoInfo, LinkInfo, Peer, Stop, Target};
 
 use crate::channel::Event;
 use crate::measure::Record;
@@ -19,9 +19,18 @@ use crate::plan::Step;
 /// What a worker hands its partner at a barrier, such as a window's key.
 pub type Note = Option<String>;
 
+/// How a worker reaches its partner.
+#[derive(Clone)]
+pub struct Route {
+    pub link: LinkInfo,
+    /// What each end's TCP runs on, whether or not the link uses it.
+    pub io: Option<IoInfo>,
+    pub partner_io: Option<Io>,
+}
+
 /// What a worker tells the conductor.
 pub enum News {
-    Linked(LinkInfo),
+    Linked(Route),
     Arrived(Note),
     Measured(Record),
     Ended(Result<()>),
@@ -86,7 +95,11 @@ impl<'a> Worker<'a> {
     fn run_steps(&mut self) -> Result<()> {
         self.context.start_connect(self.partner)?;
         let link = self.wait(|worker| Ok(worker.context.link(worker.partner)?))?;
-        self.tell(News::Linked(link));
+        let io = self.context.io().cloned();
+        let theirs = self.barrier(io.as_ref().map(|info| info.io.to_string()))?;
+        let partner_io =
+            [Io::IoUring, Io::Epoll].into_iter().find(|io| Some(io.to_string()) == theirs);
+        self.tell(News::Linked(Route { link, io, partner_io }));
         for step in &self.job.steps {
             if self.job.is_client {
                 let record = (step.test.client)(self, step)?;
@@ -119,6 +132,20 @@ impl<'a> Worker<'a> {
             if let Some(found) = check(self)? {
                 self.progressed();
                 return Ok(found);
+            }
+            self.poll()?;
+        }
+    }
+
+    /// Polls for `delay`, if there is one, and takes nothing. That is no stall, however long.
+    #[inline]
+    pub fn dawdle(&mut self, delay: Option<Duration>) -> Result<()> {
+        let Some(delay) = delay else { return Ok(()) };
+        let start = Instant::now();
+        loop {
+            self.progressed();
+            if start.elapsed() >= delay {
+                return Ok(());
             }
             self.poll()?;
         }

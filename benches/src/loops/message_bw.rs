@@ -38,7 +38,7 @@ pub fn server(worker: &mut Worker, step: &Step) -> Result<()> {
     let (mut inbox, mut questions) = (Inbox::open(worker, step)?, Questions::open(worker)?);
     worker.barrier(None)?;
     worker.arrive(None);
-    let mut awaited = None;
+    let (mut awaited, delay) = (None, step.manner.delay());
     while !worker.is_lifted() {
         if !worker.poll()? {
             continue;
@@ -47,6 +47,7 @@ pub fn server(worker: &mut Worker, step: &Step) -> Result<()> {
             if questions.owns(&done) {
                 awaited = Some(questions.read(worker, done)?);
             } else {
+                worker.dawdle(delay)?;
                 inbox.recycle(worker, done)?;
             }
         }

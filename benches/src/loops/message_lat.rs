@@ -44,10 +44,11 @@ pub fn server(worker: &mut Worker, step: &Step) -> Result<()> {
     let (mut sender, mut inbox) = (Sender::new(worker, step, DEPTH)?, Inbox::open(worker, step)?);
     worker.barrier(None)?;
     worker.arrive(None);
-    let waits = step.manner.waits();
+    let (waits, delay) = (step.manner.waits(), step.manner.delay());
     while !worker.is_lifted() {
         if worker.poll()? {
             if let Some(done) = worker.context.take_rx() {
+                worker.dawdle(delay)?;
                 sender.send(worker)?;
                 inbox.recycle(worker, done)?;
                 if waits {

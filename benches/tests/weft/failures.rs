@@ -3,29 +3,12 @@
 use std::fs;
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
-use std::process::Command;
+use std::time::Duration;
 
 use serde_json::json;
 
-use crate::process::{Weft, eventually, turn};
-
-/// A server and its client, in the middle of a long run.
-fn running(test: &str, flags: &str) -> (Weft, Weft) {
-    let (server, port) = Weft::serve(test, "127.0.0.1");
-    let mut client =
-        Weft::start(&format!("{test} {flags} --transport tcp -D 600 -p {port} 127.0.0.1"));
-    client.await_header();
-    (server, client)
-}
-
-/// Sends a server one message, as a client would, and keeps the connection open.
-fn tell(port: u16, message: &serde_json::Value) -> TcpStream {
-    let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
-    let json = message.to_string();
-    let len = (json.len() as u32).to_be_bytes();
-    stream.write_all(&[b"weft\0\0\0\x02", &len[..], json.as_bytes()].concat()).unwrap();
-    stream
-}
+use crate::process::{Weft, assert_client_gives_up, eventually, tell, turn};
+use crate::{ATOMIC_TESTS, TESTS};
 
 /// A live process's parent.
 fn parent_of(process: &str) -> Option<u32> {
@@ -35,30 +18,29 @@ fn parent_of(process: &str) -> Option<u32> {
 }
 
 #[test]
-fn a_killed_server_fails_its_client() {
+fn the_client_of_a_killed_server_exits_within_a_second() {
     let _turn = turn();
-    for test in ["tag_lat", "send_bw", "write_lat", "read_bw", "atomic_lat", "notify_lat"] {
-        let (server, client) = running(test, "");
-        drop(server);
-        client.wait().assert_failed(1, "the server at 127.0.0.1:");
+    for test in TESTS.iter().chain(&ATOMIC_TESTS) {
+        assert_client_gives_up(test, ["", "--transport tcp"], libc::SIGKILL, Duration::ZERO);
+    }
+}
+
+#[test]
+fn the_client_of_a_stopped_server_exits_within_a_second_of_its_timeout() {
+    let (_turn, timeout) = (turn(), Duration::from_millis(500));
+    for test in TESTS.iter().chain(&ATOMIC_TESTS) {
+        assert_client_gives_up(test, ["", "--transport tcp --timeout 0.5"], libc::SIGSTOP, timeout);
     }
 }
 
 #[test]
 fn a_killed_client_fails_its_server() {
     let _turn = turn();
-    let (server, client) = running("write_bw", "");
+    let (server, port) = Weft::serve("write_bw", "127.0.0.1");
+    let mut client = Weft::start(&format!("write_bw --transport tcp -D 600 -p {port} 127.0.0.1"));
+    client.await_header();
     drop(client);
     server.wait().assert_failed(1, "the client at 127.0.0.1:");
-}
-
-#[test]
-fn a_stopped_server_times_out() {
-    let _turn = turn();
-    let (server, client) = running("write_lat", "--timeout 1");
-    let stop = format!("kill -STOP {}", server.child.id());
-    assert!(Command::new("sh").args(["-c", &stop]).status().unwrap().success());
-    client.wait().assert_failed(1, "the server at 127.0.0.1:");
 }
 
 #[test]
@@ -113,6 +95,7 @@ fn a_server_refuses_a_plan_that_is_out_of_bounds() {
         ("sizes", json!([1_u64 << 40]), "more than half of this host's"),
         ("test", json!("\u{1b}[2J"), "name the same test"),
         ("manner", json!({ "counters": "fixed" }), "--counters does not apply"),
+        ("manner", json!({ "recv_delay": u64::MAX }), "--recv-delay must be"),
         ("quota", json!(null), "makes no sense"),
     ];
     for (key, value, words) in cases {

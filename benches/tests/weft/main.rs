@@ -1,8 +1,12 @@
 //! Runs the `weft` binary as its users do. Every socket is on loopback.
 
 mod failures;
+mod guest;
+mod hosts;
 mod manners;
+mod persist;
 mod process;
+mod reports;
 mod runs;
 mod soft_roce;
 mod usage;

@@ -23,8 +23,7 @@ fn verified(arguments: &str) -> Value {
     let json = ended.json();
     assert_eq!(json["results"]["n_iterations"], 200, "{arguments}");
     let settings = SETTINGS.into_iter().filter_map(|(key, name)| {
-        let prefix = format!(" {name:<15} : ");
-        let shown = ended.stdout.lines().find_map(|line| line.strip_prefix(&prefix));
+        let shown = ended.header(name);
         assert_eq!(json["test_info"].get(key), Some(&json!(shown)), "{arguments}: {key}");
         Some((key, shown?))
     });

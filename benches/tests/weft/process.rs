@@ -1,6 +1,8 @@
 //! Starts `weft`, collects what it printed, and never leaves it running.
 
 use std::fs;
+use std::io::Write;
+use std::net::TcpStream;
 use std::process::{Child, Command};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -29,6 +31,37 @@ pub fn eventually<T>(what: &str, mut check: impl FnMut() -> Option<T>) -> T {
     }
 }
 
+/// Sends a server one message, as a client would, and keeps the connection open.
+pub fn tell(port: u16, message: &Value) -> TcpStream {
+    let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
+    let json = message.to_string();
+    let len = (json.len() as u32).to_be_bytes();
+    stream.write_all(&[b"weft\0\0\0\x03", &len[..], json.as_bytes()].concat()).unwrap();
+    stream
+}
+
+/// Kills or stops a server in the middle of a run, and checks that its client names it and exits
+/// within a second of `grace`.
+#[track_caller]
+pub fn assert_client_gives_up(
+    test: &str,
+    [server, client]: [&str; 2],
+    signal: i32,
+    grace: Duration,
+) {
+    let (server, port) = Weft::serve(&format!("{test} {server}"), "127.0.0.1");
+    let mut client = Weft::start(&format!("{test} {client} -D 600 -p {port} 127.0.0.1"));
+    client.await_header();
+    std::thread::sleep(Duration::from_millis(100));
+    assert!(client.child.try_wait().unwrap().is_none(), "{:?}", client.wait());
+    let start = Instant::now();
+    server.signal(signal);
+    let (ended, took) = (client.wait(), start.elapsed());
+    println!("{test} exited {took:.0?} after signal {signal}");
+    ended.assert_failed(1, &format!("the server at 127.0.0.1:{port}"));
+    assert!(took < grace + Duration::from_secs(1), "{test} took {took:?}: {ended:?}");
+}
+
 /// A running `weft`, in a directory of its own.
 pub struct Weft {
     pub child: Child,
@@ -47,10 +80,16 @@ pub struct Ended {
 impl Weft {
     /// Starts it, with arguments that spaces divide.
     pub fn start(arguments: &str) -> Self {
+        Self::start_with(arguments, |_| ())
+    }
+
+    /// Starts it after `prepare` has had its say.
+    pub fn start_with(arguments: &str, prepare: impl FnOnce(&mut Command)) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let file = |name| fs::File::create(directory.path().join(name)).unwrap();
         let mut command = Command::new(env!("CARGO_BIN_EXE_weft"));
         command.args(arguments.split_whitespace()).current_dir(directory.path());
+        prepare(&mut command);
         let child = command.stdout(file("stdout")).stderr(file("stderr")).spawn().unwrap();
         Self { child, directory }
     }
@@ -79,7 +118,21 @@ impl Weft {
         })
     }
 
-    fn read(&self, name: &str) -> String {
+    pub fn signal(&self, signal: i32) {
+        // SAFETY: it touches no memory, and the id is the child's until that is waited for.
+        assert_eq!(unsafe { libc::kill(self.child.id() as libc::pid_t, signal) }, 0);
+    }
+
+    /// Waits until a server with `--persist` has finished with `count` clients.
+    pub fn await_served(&mut self, count: usize) {
+        eventually("the server to be free", || {
+            let said = self.read("stderr");
+            assert!(self.child.try_wait().unwrap().is_none(), "{said}");
+            (said.matches("waiting for a client on").count() > count).then_some(())
+        });
+    }
+
+    pub fn read(&self, name: &str) -> String {
         fs::read_to_string(self.directory.path().join(name)).unwrap_or_default()
     }
 
@@ -104,6 +157,28 @@ impl Ended {
     pub fn json(&self) -> Value {
         assert_eq!(self.status, Some(0), "{}{}", self.stdout, self.stderr);
         serde_json::from_str(&self.json).unwrap()
+    }
+
+    /// The value of a line of the header.
+    pub fn header(&self, name: &str) -> Option<&str> {
+        let prefix = format!(" {name:<15} : ");
+        self.stdout.lines().find_map(|line| line.strip_prefix(&prefix))
+    }
+
+    /// What `info` says of the obstacle called `name`.
+    #[track_caller]
+    pub fn obstacle(&self, name: &str) -> Option<&str> {
+        assert_eq!(self.status, Some(0), "{self:?}");
+        let lines = self.stdout.lines().skip_while(|&line| line != "Obstacles").skip(1);
+        let prefix = format!("  {name:<15} ");
+        lines.take_while(|line| line.starts_with(' ')).find_map(|line| line.strip_prefix(&prefix))
+    }
+
+    /// Checks that `info` names an obstacle, in a sentence with each of `words`.
+    #[track_caller]
+    pub fn assert_obstacle(&self, name: &str, words: &[&str]) {
+        let has_all = |text: &str| words.iter().all(|word| text.contains(word));
+        assert!(self.obstacle(name).is_some_and(has_all), "{name}, {words:?}:\n{}", self.stdout);
     }
 
     /// Checks that it ran `count` iterations at every size of `-a`.

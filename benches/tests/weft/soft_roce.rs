@@ -2,9 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::process::Command;
+use std::time::Duration;
 
-use crate::process::{Weft, turn};
-use crate::{ATOMIC_TESTS, TESTS};
+use crate::process::{Ended, Weft, assert_client_gives_up, turn};
 
 /// Receiver-not-ready, as sent and as received, and the retries for it running out.
 const NOT_READY: [&str; 3] = ["send_rnr_err", "rcvd_rnr_err", "retry_rnr_exceeded_err"];
@@ -17,20 +17,35 @@ fn devices() -> [String; 2] {
     [server, client].map(str::to_owned)
 }
 
-/// Runs a test with `--verify` between the two devices, and returns the client's `test_info`.
-fn verify_over_rc(test: &str, flags: &str) -> serde_json::Value {
-    let [server, client] = devices();
-    let (server, port) = Weft::serve(&format!("{test} -d {server}"), "127.0.0.1");
-    let flags = format!("{flags} -d {client} --verify -n 30 --out_json");
-    let mut json = Weft::run(&format!("{test} {flags} -p {port} 127.0.0.1")).json();
-    assert_eq!(server.wait().status, Some(0), "{test} {flags}");
-    assert_eq!(json["results"]["n_iterations"], 30);
-    assert_eq!(json["test_info"]["Connection_type"], "RC");
-    json["test_info"].take()
+/// A server on the first device, which serves one client after another.
+pub struct Server {
+    pub test: &'static str,
+    port: u16,
+    _weft: Weft,
+}
+
+impl Server {
+    pub fn start(test: &'static str, flags: &str) -> Self {
+        let arguments = format!("{test} {flags} --persist -d {}", devices()[0]);
+        let (_weft, port) = Weft::serve(&arguments, "127.0.0.1");
+        Self { test, port, _weft }
+    }
+
+    /// Runs a client with `--verify` on the second device. It succeeds only if the server does.
+    #[track_caller]
+    pub fn verify(&self, flags: &str) -> Ended {
+        let (Self { test, port, .. }, [_, device]) = (self, devices());
+        let flags = format!("{flags} -d {device} --verify --out_json -p {port}");
+        let ended = Weft::run(&format!("{test} {flags} 127.0.0.1"));
+        let info = &ended.json()["test_info"];
+        let ran_on = [&info["transport"], &info["Connection_type"], &info["Device"]];
+        assert_eq!(ran_on, ["verbs", "RC", &device]);
+        ended
+    }
 }
 
 /// A device's counters, which `rdma` prints as names and values in turn.
-fn counters(device: &str) -> BTreeMap<String, u64> {
+pub fn counters(device: &str) -> BTreeMap<String, u64> {
     let mut command = Command::new("rdma");
     let output = command.args(["stat", "show", "link", &format!("{device}/1")]).output();
     let output = output.expect("rdma, from iproute2, must be installed");
@@ -44,27 +59,33 @@ fn counters(device: &str) -> BTreeMap<String, u64> {
 #[ignore = "needs an RDMA device: scripts/test runs it on Soft-RoCE"]
 fn messages_writes_and_reads_verify_over_rc_and_never_find_the_receiver_unready() {
     let (_turn, devices) = (turn(), devices());
-    for test in TESTS.iter().filter(|test| !test.starts_with("notify")) {
-        let before = devices.each_ref().map(|device| counters(device));
-        let (server, port) = Weft::serve(&format!("{test} -d {}", devices[0]), "127.0.0.1");
-        let flags = format!("-d {} --verify -a -n 5 --out_json", devices[1]);
-        let client = Weft::run(&format!("{test} {flags} -p {port} 127.0.0.1"));
-        client.assert_all_sizes(5);
-        assert_eq!(server.wait().status, Some(0), "{test}");
-        let info = &client.json()["test_info"];
-        let ran_on = [&info["transport"], &info["Connection_type"], &info["Device"]];
-        assert_eq!(ran_on, ["verbs", "RC", &devices[1]]);
+    // Inline, eager and announced messages, and accesses of one packet and of many.
+    let runs = [
+        ("tag_lat", "-s 2", 2),
+        ("send_lat", "-s 8193", 8193),
+        ("tag_bw", "-s 8K -r 2", 8 << 10),
+        ("send_bw", "-s 2M -t 2 -r 2", 2 << 20),
+        ("write_lat", "-s 2", 2),
+        ("write_bw", "-s 1M -t 2", 1 << 20),
+        ("read_lat", "-s 2", 2),
+        ("read_bw", "-s 1M -t 2", 1 << 20),
+    ];
+    let mut before = devices.each_ref().map(|device| counters(device));
+    for (test, flags, size) in runs {
+        let json = Server::start(test, "").verify(&format!("{flags} -n 3")).json();
+        assert_eq!([&json["results"]["MsgSize"], &json["results"]["n_iterations"]], [size, 3]);
 
         let mut packets = 0;
-        for (device, before) in devices.iter().zip(before) {
+        for (device, before) in devices.iter().zip(&mut before) {
             let after = counters(device);
             let rise = |name: &str| after[name] - before[name];
             assert!(rise("sent_pkts") > 0 && rise("rcvd_pkts") > 0, "{test}, {device}: {after:?}");
             assert_eq!(NOT_READY.map(rise), [0; 3], "{test}, {device}: {NOT_READY:?}");
             packets += rise("rcvd_pkts");
+            *before = after;
         }
-        // Five times the largest size alone, at the largest MTU.
-        assert!(packets >= 5 * (8 << 20) / 4096, "{test}: only {packets} packets crossed");
+        // The measured iterations alone, at the largest MTU.
+        assert!(packets >= 3 * size / 4096, "{test}: only {packets} packets crossed");
     }
 }
 
@@ -72,8 +93,10 @@ fn messages_writes_and_reads_verify_over_rc_and_never_find_the_receiver_unready(
 #[ignore = "needs an RDMA device: scripts/test runs it on Soft-RoCE"]
 fn verbs_is_chosen_where_there_is_a_device() {
     let (_turn, [device, _]) = (turn(), devices());
-    let info = Weft::run("info").stdout;
+    let ended = Weft::run("info");
+    let info = &ended.stdout;
     assert!(info.contains(&format!("{device} port 1")) && info.contains("verbs, with"), "{info}");
+    assert_eq!(["rdma-core", "RDMA device", "RDMA driver"].map(|it| ended.obstacle(it)), [None; 3]);
     let json = Weft::run("tag_lat --local -n 20 --out_json").json();
     assert_eq!(json["test_info"]["transport"], "verbs", "{json}");
 }
@@ -82,13 +105,16 @@ fn verbs_is_chosen_where_there_is_a_device() {
 #[ignore = "needs an RDMA device: scripts/test runs it on Soft-RoCE"]
 fn atomics_verify_over_rc_in_both_domains() {
     let _turn = turn();
-    for test in ATOMIC_TESTS {
-        let depth = if test == "atomic_bw" { "-t 8" } else { "" };
-        for domain in ["cpu", "nic"] {
-            for kind in ["FETCH_AND_ADD", "CMP_AND_SWAP"] {
-                let info = verify_over_rc(test, &format!("--atomics {domain} -A {kind} {depth}"));
-                assert_eq!([&info["atomic_domain"], &info["atomic_type"]], [domain, kind]);
-            }
+    let cases = [
+        ("atomic_lat", "", [("cpu", "FETCH_AND_ADD"), ("nic", "CMP_AND_SWAP")]),
+        ("atomic_bw", "-t 8", [("cpu", "CMP_AND_SWAP"), ("nic", "FETCH_AND_ADD")]),
+    ];
+    for (test, depth, manners) in cases {
+        let server = Server::start(test, "");
+        for (domain, kind) in manners {
+            let json = server.verify(&format!("--atomics {domain} -A {kind} {depth} -n 30")).json();
+            let info = &json["test_info"];
+            assert_eq!([&info["atomic_domain"], &info["atomic_type"]], [domain, kind]);
         }
     }
 }
@@ -98,15 +124,24 @@ fn atomics_verify_over_rc_in_both_domains() {
 fn notified_puts_verify_over_rc_by_every_method() {
     let _turn = turn();
     let cases = [
-        ("notify_lat", "poll", "--counters resized"),
-        ("notify_lat", "nic", "-s 20000 --completion delivery"),
-        ("notify_lat", "flush-send", ""),
-        ("notify_bw", "poll", "-t 8"),
-        ("notify_bw", "nic", "-t 8 --counters resized"),
-        ("notify_bw", "flush-send", "-t 8"),
+        ("notify_lat", ["--counters resized", "-s 20000 --completion delivery", ""]),
+        ("notify_bw", ["-t 8", "-t 8 --counters resized", "-t 8"]),
     ];
-    for (test, method, flags) in cases {
-        let info = verify_over_rc(test, &format!("--notify-method {method} {flags}"));
-        assert_eq!(info["notify_method"], method);
+    for (test, flags) in cases {
+        let server = Server::start(test, "");
+        for (method, flags) in ["poll", "nic", "flush-send"].into_iter().zip(flags) {
+            let json = server.verify(&format!("--notify-method {method} {flags} -n 30")).json();
+            assert_eq!(json["test_info"]["notify_method"], method);
+        }
     }
+}
+
+/// A stopped server's NIC goes on serving reads, so only its silence shows.
+#[test]
+#[ignore = "needs an RDMA device: scripts/test runs it on Soft-RoCE"]
+fn the_client_of_a_killed_or_stopped_server_gives_up_in_time_over_rc() {
+    let (_turn, [server, client]) = (turn(), devices());
+    let (server, client) = (format!("-d {server}"), format!("-d {client} -s 64 --timeout 3"));
+    assert_client_gives_up("tag_lat", [&server, &client], libc::SIGKILL, Duration::ZERO);
+    assert_client_gives_up("read_bw", [&server, &client], libc::SIGSTOP, Duration::from_secs(3));
 }

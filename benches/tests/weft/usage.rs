@@ -43,6 +43,13 @@ fn bad_usage_exits_with_2_and_one_line() {
         ("notify_bw --local --notify-method nic --transport tcp", "nic needs verbs"),
         ("notify_bw --local --notify-method flush-send --counters fixed", "drop --counters"),
         ("notify_bw --local --notify-method flush-send --completion delivery", "drop --completion"),
+        ("tag_lat --local --io select", "epoll"),
+        ("tag_lat --local --io epoll -d rxe0", "--io is for TCP"),
+        ("tag_lat --local --persist", "--persist"),
+        ("tag_lat --persist 127.0.0.1", "--persist"),
+        ("write_bw --local --recv-delay 5", "--recv-delay does not apply to write_bw"),
+        ("tag_bw --local --recv-delay 60000001", "--recv-delay must be"),
+        ("info --persist", "runs no test"),
         ("info --completion match", "runs no test"),
         ("info --local", "no peer"),
     ];

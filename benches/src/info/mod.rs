@@ -1,8 +1,13 @@
-//! `weft info`: what this host has, what a run would choose from it, and why.
+//! `weft info`: what this host has, what a run would choose from it, and what is in the way.
+
+mod obstacles;
+#[allow(unsafe_code)]
+mod probes;
 
 use std::fmt::Display;
 
 use anyhow::Result;
+use weftline::Io;
 use weftline_topology::{Topology, locked_memory_limit};
 use weftline_verbs::{GidKind, Library, Port};
 
@@ -10,11 +15,14 @@ use crate::args::Args;
 use crate::plan::Wire;
 use crate::terminal;
 
-/// Prints it all. The choice heeds `-d`, `-i`, `-x`, `--transport`, `--threads` and `--cores`.
+/// Prints it all. The choice heeds `-d`, `-i`, `-x`, `--transport`, `--io`, `--threads` and
+/// `--cores`.
 pub fn print(args: &Args) -> Result<()> {
     let topology = Topology::discover()?;
-    let ports = Library::system().and_then(Library::ports).map_err(|error| error.to_string());
-    let tcp = weftline_uring::probe(weftline::Io::IoUring).map_err(|error| error.to_string());
+    let ports = Library::system().and_then(Library::ports);
+    let no_ring = weftline_uring::probe(Io::IoUring).err().map(|error| error.to_string());
+    let obstacles = obstacles::find(&topology, &ports, no_ring.as_deref());
+    let ports = ports.map_err(|error| error.to_string());
 
     terminal::print("RDMA ports")?;
     match &ports {
@@ -33,16 +41,28 @@ pub fn print(args: &Args) -> Result<()> {
     field("CPU quota", topology.cpu_quota().map_or("none".into(), |cpus| format!("{cpus:.2}")))?;
     let locked = locked_memory_limit().map(|bytes| format!("{} KiB", bytes >> 10));
     field("locked memory", locked.as_deref().unwrap_or("unlimited"))?;
-    field("io_uring", tcp.as_ref().err().map_or("available", String::as_str))?;
+    field("descriptors", probes::descriptor_limit().map_or("unknown".into(), |it| it.to_string()))?;
+    field("io_uring", if no_ring.is_none() { "available" } else { "unavailable" })?;
 
+    terminal::print(if obstacles.is_empty() { "No obstacles" } else { "Obstacles" })?;
+    obstacles.iter().try_for_each(|(name, text)| field(name, text))?;
+    print_choice(args, &topology, &ports, no_ring.is_none())
+}
+
+fn print_choice(
+    args: &Args,
+    topology: &Topology,
+    ports: &Result<Vec<Port>, String>,
+    has_ring: bool,
+) -> Result<()> {
     terminal::print("Choice")?;
-    let chosen = match (&ports, args.transport) {
+    let chosen = match (ports, args.transport) {
         (_, Wire::Tcp) => Err("--transport tcp rules it out".to_owned()),
         (Ok(ports), _) => args.choice().choose(ports).map_err(|error| error.to_string()),
         (Err(reason), _) => Err(reason.clone()),
     };
-    match (&chosen, &tcp) {
-        (Ok(port), _) => {
+    match &chosen {
+        Ok(port) => {
             field("transport", "verbs, with any peer that a probe reaches")?;
             field("port", format_args!("{} port {}", port.device, port.number))?;
             let why = match args.ib_dev {
@@ -54,9 +74,13 @@ pub fn print(args: &Args) -> Result<()> {
             };
             field("because", why)?;
         }
-        (Err(reason), _) => {
-            let usable = tcp.is_ok() && args.transport != Wire::Verbs;
-            field("transport", if usable { "tcp, on io_uring" } else { "none" })?;
+        Err(reason) => {
+            let transport = match (args.transport, args.io.required(), has_ring) {
+                (Wire::Verbs, ..) | (_, Some(Io::IoUring), false) => "none",
+                (_, Some(Io::Epoll), _) | (_, None, false) => "tcp, on epoll",
+                (_, _, true) => "tcp, on io_uring",
+            };
+            field("transport", transport)?;
             field("not verbs", reason)?;
         }
     }
