@@ -81,8 +81,9 @@ fn with_64_kib_of_lockable_memory_tcp_works_and_verbs_says_why_not(fabric: Fabri
 
         if fabric.transport() == Transport::Verbs {
             let required = fabric.builder(A).open().and_then(|endpoint| endpoint.token(0)?.open());
-            assert_names(&required.unwrap_err(), &["64 KiB", "ulimit -l"]);
-            assert_names(&link.passed_over[0].1, &["64 KiB", "ulimit -l"]);
+            for reason in [&required.unwrap_err().to_string(), &link.passed_over[0].1] {
+                assert_names(reason, &["cannot register", "iB on ", "64 KiB", "ulimit -l"]);
+            }
         }
     });
 }

@@ -15,6 +15,7 @@ suite! {
         an_address_with_the_wrong_secret_is_refused,
         strangers_are_turned_away_and_disturb_nothing,
         silent_strangers_do_not_keep_peers_out,
+        a_stranger_may_not_announce_a_long_message,
         another_version_is_refused_by_number_on_both_sides,
     ],
 }
@@ -158,5 +159,20 @@ fn another_version_is_refused_by_number_on_both_sides(fabric: Fabric) {
     let error = pair.failure(A, send);
     assert_eq!(error.kind(), ErrorKind::NotSent);
     assert_names(&error, &[&place, "version 99", "upgrade"]);
+    pair.assert_carries(LONG);
+}
+
+fn a_stranger_may_not_announce_a_long_message(fabric: Fabric) {
+    let mut pair = Pair::new(fabric).linked();
+    // A refusal starts with the listener's own preamble.
+    let mut greeter = stranger(&pair.b);
+    greeter.write_all(b"?").unwrap();
+    let mut preamble = [0; 10];
+    greeter.set_nonblocking(false).unwrap();
+    greeter.read_exact(&mut preamble).unwrap();
+    for len in [513, u16::MAX] {
+        let why = format!("it sent a control message of {len} bytes");
+        assert_refuses(&mut pair, &[&preamble[..], &len.to_le_bytes()].concat(), &why);
+    }
     pair.assert_carries(LONG);
 }

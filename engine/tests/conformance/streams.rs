@@ -122,11 +122,18 @@ fn receive_buffers_may_run_out(fabric: Fabric) {
     }
 }
 
-/// The counts of frames and of operations start a few hundred short of their wrap.
+/// A link's counts of frames start 16 short of their wrap. Leading frames move it through a round.
 fn order_holds_while_sequence_numbers_wrap(fabric: Fabric) {
-    let mut pair = Pair::new(fabric);
+    for leading in (0..16).step_by(fabric.scale(1, 7)) {
+        let mut pair = Pair::new(fabric);
+        (0..leading).for_each(|_| pair.assert_carries(1));
+        assert_rounds_keep_their_order(&mut pair);
+    }
+}
+
+fn assert_rounds_keep_their_order(pair: &mut Pair) {
     let (window, remote) = pair.attached(vec![0; 8], Rights::WRITE);
-    for round in 0..40_u64 {
+    for round in 0..3_u64 {
         let lens = [EAGER_LIMIT + 1, 8, 0, 600, 1, 8, 8, 8];
         let receives = lens.map(|len| pair.recv(Tag(1), len));
         let seed = |index| round as usize * 8 + index;
