@@ -1,0 +1,34 @@
+//! The bodies of the fuzz targets. `scripts/fuzz` runs them under libFuzzer, and `cargo test` on
+//! seeded inputs.
+//!
+//! A body reads its bytes as choices in a grammar, so most inputs are nearly right and none needs a
+//! stored seed. Some choices damage the result, or pass raw bytes through. A body panics if a
+//! promise is broken, and returns whether the parser accepted what it was given.
+
+#![cfg(any(test, feature = "libfuzzer"))]
+
+mod control;
+mod frames;
+mod handshake;
+mod heap;
+mod host_files;
+mod input;
+mod messages;
+mod names;
+mod scene;
+#[cfg(test)]
+mod seeded;
+mod stream;
+
+pub use control::control;
+pub use frames::frames;
+pub use handshake::handshake;
+pub use host_files::host_files;
+pub use names::names;
+
+/// Asserts that a message can be shown on a terminal.
+#[track_caller]
+fn assert_plain(message: &impl ToString) {
+    let text = message.to_string();
+    assert!(!text.is_empty() && !text.contains(char::is_control), "{text:?} is not plain text");
+}
