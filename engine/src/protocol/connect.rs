@@ -284,11 +284,14 @@ impl Protocol {
         let target = Target { peer: open.peer.identity, context: Some(open.remote) };
         self.on_resolved(target.peer, &open.peer);
         // A context's link to itself has two ends here. Only the first is named, and sends.
+        // If that one is closing already, the name belongs to its successor.
+        let is_mirror = self.closing_link(target).is_some_and(|id| !self.links[id].is_ending());
         let id = match self.named.get(&target).copied() {
-            Some(id) if self.links[id].state == State::Connecting => id,
+            Some(id) if self.links[id].state == State::Connecting && !is_mirror => id,
             taken => {
                 let id = self.add_link(Link::new(State::Connecting, target, open.peer.name));
                 if taken.is_none()
+                    && !is_mirror
                     && (open.remote < open.peer.rx_contexts || open.remote == BACKGROUND)
                 {
                     self.name(id, target);

@@ -41,7 +41,11 @@ impl Protocol {
             Cause::fixed(ErrorKind::Full, "the link is still being made; poll and try again");
         self.tx.check_room()?;
         let found = self.find_link(target)?.or_else(|| self.closing_link(self.resolved(target)?));
-        if found.is_some_and(|id| self.links[id].ticket.is_none()) {
+        // Until the peer is known, a link under another name may turn out to be this one.
+        let resolving = |&id: &LinkId| self.links[id].state == State::Resolving;
+        if found.is_some_and(|id| self.links[id].ticket.is_none())
+            || self.links_of(target.peer).iter().any(resolving)
+        {
             return Err(Error::fixed(&NOT_UP));
         }
         self.tx.reserve();
