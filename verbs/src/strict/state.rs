@@ -54,6 +54,8 @@ pub struct Counts {
 pub struct Activity {
     /// Send requests posted.
     pub posts: u64,
+    /// Send requests carried out, signalled or not.
+    pub carried: u64,
     /// Asynchronous events raised.
     pub events: u64,
 }

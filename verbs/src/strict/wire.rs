@@ -133,7 +133,10 @@ impl State {
                 Stage::Started => Err(Setback::Wait),
             };
             match attempt {
-                Ok(()) => request.stage = Stage::Ended(sys::WC_SUCCESS),
+                Ok(()) => {
+                    request.stage = Stage::Ended(sys::WC_SUCCESS);
+                    self.activity.carried += 1;
+                }
                 Err(Setback::Wait) if fetches => earlier[kind] += 1,
                 Err(Setback::Wait) => break,
                 Err(Setback::Fail(status)) => {
