@@ -1,0 +1,65 @@
+//! Short stories, each of a bug that random programs have found.
+
+use std::time::Duration;
+
+use weftline::sim::{Host, Nic, Simulation};
+use weftline::{Completion, Context, Endpoint, ErrorKind, Filter, Peer, Ranges, Request, Rights};
+
+const TIMEOUT: Duration = Duration::from_millis(300);
+
+fn open(host: &Host) -> Context {
+    let endpoint = host.open(Endpoint::builder().timeout(TIMEOUT)).unwrap();
+    endpoint.token(0).unwrap().open().unwrap()
+}
+
+fn handle(from: &Context, to: &Context) -> Peer {
+    from.endpoint().insert(&to.endpoint().address()).unwrap()
+}
+
+fn wait(context: &mut Context, request: Request) -> Completion {
+    context.wait(request, 10 * TIMEOUT).unwrap()
+}
+
+#[test]
+fn a_disconnect_does_not_pass_a_post_that_named_the_context_by_default() {
+    let sim = Simulation::new(0);
+    let (mut a, b) = (open(&sim.host()), open(&sim.host()));
+    let peer = handle(&a, &b);
+
+    a.send(peer, vec![1]).post().unwrap();
+    assert_eq!(a.disconnect(peer.context(0)).unwrap_err().kind(), ErrorKind::Full);
+}
+
+#[test]
+fn a_link_to_itself_keeps_order_if_it_is_disconnected_as_it_opens() {
+    for seed in 0..20 {
+        let sim = Simulation::new(seed);
+        let mut a = open(&sim.host());
+        let myself = handle(&a, &a);
+        let receives = [(); 2].map(|()| a.recv(Filter::untagged(), vec![0]).post().unwrap());
+        let window = a.allocate_window(8, Rights::WRITE).unwrap();
+        let remote = a.attach(myself, &window.key()).unwrap();
+
+        // The write waits for its key to be traded, and the first message waits behind it.
+        a.write(remote, 0, vec![7]).post().unwrap();
+        a.send(myself, vec![1]).post().unwrap();
+        while a.disconnect(myself).is_err() {
+            a.poll();
+        }
+        a.send(myself, vec![2]).post().unwrap();
+        assert_eq!(receives.map(|receive| wait(&mut a, receive).data()[0]), [1, 2]);
+    }
+}
+
+#[test]
+fn the_clock_does_not_hurry_while_a_nic_works_through_unsignalled_reads() {
+    let sim = Simulation::new(0);
+    let nic = Nic { max_rd_atomic: 1, max_qp_wr: 128, ..Nic::default() };
+    let (mut a, mut b) = (open(&sim.rdma_host_with(nic)), open(&sim.rdma_host_with(nic)));
+    let window = b.allocate_window(4096, Rights::READ).unwrap();
+    let remote = a.attach(handle(&a, &b), &window.key()).unwrap();
+
+    let read = a.read(remote, Ranges::strided(0, 8, 16, 100), vec![0; 800]).post().unwrap();
+    wait(&mut a, read).ok().unwrap();
+    assert!(sim.now() < TIMEOUT / 4);
+}
