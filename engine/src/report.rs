@@ -103,7 +103,7 @@ pub struct ReceiveReport {
     pub user: u64,
     /// What it takes, or `None` if it has matched a long message that has not come whole.
     pub filter: Option<Filter>,
-    /// The time since its post.
+    /// The time since its post, or since that match.
     pub age: Duration,
     /// What holds it up, and the likely cause.
     pub waits_for: String,

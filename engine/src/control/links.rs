@@ -17,6 +17,8 @@ use crate::{LinkInfo, Peer, Target, Transport};
 
 pub(super) const CONTEXT_CLOSED: &str = "the context has closed";
 
+const SET_UPS_A_TURN: usize = 8;
+
 pub(super) struct Link {
     incarnation: u64,
     pub(super) local: u16,
@@ -29,6 +31,9 @@ pub(super) struct Link {
     dials: bool,
     /// The socket for frames, and the one for bulk data.
     lanes: [Lane; 2],
+    /// Whether the context has asked for it, and whether it waits for its turn to be set up.
+    asked: bool,
+    queued: bool,
     /// Whether the context has been given its end.
     opened: bool,
     nic_atomics: bool,
@@ -69,6 +74,8 @@ impl<N: Network> Control<N> {
             incarnation,
             local,
             remote,
+            asked: false,
+            queued: false,
             ours,
             theirs,
             info,
@@ -98,6 +105,9 @@ impl<N: Network> Control<N> {
         if !session.links.contains_key(&(context, remote)) {
             let ticket = self.add_link(incarnation, context, remote);
             self.advance(ticket);
+        }
+        for ticket in &self.sessions[&incarnation].links[&(context, remote)] {
+            self.links.get_mut(ticket).expect("it is listed").asked = true;
         }
     }
 
@@ -146,13 +156,35 @@ impl<N: Network> Control<N> {
         tickets.into_iter().for_each(|ticket| self.advance(ticket));
     }
 
-    /// Takes every step that a link is ready for.
+    /// Takes every step that a link is ready for. The slow ones wait for their turn.
     fn advance(&mut self, ticket: Ticket) {
-        let steps = self.offer(ticket).and_then(|()| self.choose(ticket));
-        match steps {
-            Ok(()) => [false, true].into_iter().for_each(|bulk| self.finish_lane(ticket, bulk)),
-            Err(reason) => self.close_link(ticket, &reason),
+        match self.links.get_mut(&ticket) {
+            Some(Link { info: Some(_), .. }) => self.finish_lanes(ticket),
+            Some(link) if !link.queued => {
+                link.queued = true;
+                self.setting_up.push_back(ticket);
+            }
+            _ => {}
         }
+    }
+
+    /// Making a queue pair takes milliseconds, so only a few are made between two heartbeats.
+    pub(super) fn set_up_links(&mut self) {
+        let mut left = SET_UPS_A_TURN;
+        while left > 0
+            && let Some(ticket) = self.setting_up.pop_front()
+        {
+            let Some(link) = self.links.get_mut(&ticket) else { continue };
+            (link.queued, left) = (false, left - 1);
+            match self.offer(ticket).and_then(|()| self.choose(ticket)) {
+                Ok(()) => self.finish_lanes(ticket),
+                Err(reason) => self.close_link(ticket, &reason),
+            }
+        }
+    }
+
+    fn finish_lanes(&mut self, ticket: Ticket) {
+        [false, true].into_iter().for_each(|bulk| self.finish_lane(ticket, bulk));
     }
 
     fn offer(&mut self, ticket: Ticket) -> Result<(), String> {
@@ -404,11 +436,11 @@ impl<N: Network> Control<N> {
             return;
         };
         let session = self.sessions.get_mut(&incarnation).expect("the session is open");
-        let (identity, heeded) = (session.known.identity, session.audience.contains(&local));
+        let identity = session.known.identity;
         let tickets = session.links.remove(&(local, remote)).expect("it is listed");
         let closing = self.shared.desks[usize::from(local)].closing.load(Ordering::Acquire);
         let broken = !(orderly || closing);
-        session.choice.stale |= opened;
+        session.choice.stale |= opened || matches!(session.choice.verbs, Some(Err(_)));
         session.wrecks.remove(&(local, remote));
         session.wrecks.extend((broken && opened).then_some(((local, remote), ticket)));
         let (to, remote) = (remote, session.name_of(remote));
@@ -417,9 +449,10 @@ impl<N: Network> Control<N> {
         }
         for ticket in tickets {
             let reason = reason.to_owned();
-            if self.forget_link(ticket).is_some_and(|link| link.opened) {
+            let link = self.forget_link(ticket).expect("it is listed");
+            if link.opened {
                 self.tell_after_grace(incarnation, local, Mail::LinkLost { ticket, reason });
-            } else if heeded {
+            } else if link.asked {
                 self.tell_of(incarnation, local, Mail::LinkRefused { identity, remote, reason });
             }
         }

@@ -95,6 +95,8 @@ struct Control<N> {
     /// The sessions whose probe is in flight.
     probing: BTreeSet<u64>,
     links: BTreeMap<Ticket, links::Link>,
+    /// The links that wait for their turn to be set up.
+    setting_up: VecDeque<Ticket>,
     farewells: VecDeque<session::Farewell>,
 }
 
@@ -112,6 +114,7 @@ impl<N: Network> Control<N> {
             sessions: BTreeMap::new(),
             probing: BTreeSet::new(),
             links: BTreeMap::new(),
+            setting_up: VecDeque::new(),
             farewells: VecDeque::new(),
         }
     }
@@ -123,6 +126,7 @@ impl<N: Network> Control<N> {
     /// Runs the timers that are due. Returns how soon to call again.
     fn tick(&mut self) -> Duration {
         self.watch_probes();
+        self.set_up_links();
         if self.now >= self.next_tick {
             self.next_tick = self.now + TICK;
             let now_ms = self.now.as_millis() as u64;
@@ -131,7 +135,11 @@ impl<N: Network> Control<N> {
             self.time_sessions();
             self.time_links();
         }
-        if self.probing.is_empty() { self.next_tick - self.now } else { Duration::from_millis(1) }
+        match (self.setting_up.is_empty(), self.probing.is_empty()) {
+            (false, _) => Duration::ZERO,
+            (true, false) => Duration::from_millis(1),
+            (true, true) => self.next_tick - self.now,
+        }
     }
 
     fn on_command(&mut self, command: Command) {

@@ -24,6 +24,8 @@ pub(super) struct Route {
     /// Why the peer is lost, and whether the user has been told.
     pub(super) lost: Option<String>,
     pub(super) announced: bool,
+    /// A loss that is over but has not been told, with the serial at which it was over.
+    pub(super) untold: Option<(Error, u32)>,
     /// The handle has left the address vector, so the route goes with its last link.
     pub(super) forgotten: bool,
     pub(super) links: Vec<LinkId>,
@@ -34,6 +36,15 @@ pub(super) struct Route {
 }
 
 impl Route {
+    /// The peer is lost no more. Returns whether it was.
+    fn revive(&mut self, serial: u32) -> bool {
+        let Some(cause) = self.lost.take() else { return false };
+        if !std::mem::take(&mut self.announced) {
+            self.untold = Some((Error::new(ErrorKind::PeerLost, cause), serial));
+        }
+        true
+    }
+
     pub(super) fn check(&self, kind: ErrorKind) -> Result<()> {
         self.lost.as_ref().map_or(Ok(()), |cause| Err(Error::new(kind, cause)))
     }
@@ -207,10 +218,11 @@ impl Protocol {
     }
 
     pub(crate) fn connect(&mut self, target: Target) -> Result<()> {
+        let serial = self.serial;
         let route = self.route(target.peer, ErrorKind::NotSent)?;
         let known = route.known.clone();
-        if !route.forgotten && route.lost.take().is_some() {
-            (route.known, route.announced) = (None, false);
+        if !route.forgotten && route.revive(serial) {
+            route.known = None;
             self.shared.commands.send(Command::Resolve { context: self.index, peer: target.peer });
         }
         if let Some(again) = known.and_then(|known| self.canonical(&known, target).ok())
@@ -248,9 +260,8 @@ impl Protocol {
         }
         let route = self.routes.entry(peer).or_default();
         route.known = Some(known.clone());
-        if route.lost.take().is_some() {
+        if route.revive(self.serial) {
             route.lost_links.clear();
-            route.announced = false;
         }
         let mut stand_ins = route.links.clone();
         stand_ins.retain(|&id| self.links[id].state == State::Resolving);
@@ -321,6 +332,15 @@ impl Protocol {
         if let Some(&id) =
             self.tickets.get(&ticket).filter(|&&id| self.links[id].state == State::Open)
         {
+            self.links[id].ready = true;
+            self.bring_up(id);
+        }
+    }
+
+    /// Lets a link's operations start once its other end is ready, and its forerunner has closed.
+    pub(super) fn bring_up(&mut self, id: LinkId) {
+        let link = &self.links[id];
+        if link.ready && (link.closing.is_some() || self.closing_link(link.target).is_none()) {
             self.links[id].state = State::Up;
             self.trade_windows(id, id);
             self.list(id);

@@ -125,6 +125,8 @@ pub(super) struct Link {
     /// What `received` was at the last sweep.
     pub(super) watched: u32,
     pub(super) stall: Option<Stall>,
+    /// The other end can receive.
+    pub(super) ready: bool,
     pub(super) closing: Option<Closing>,
     /// It is ending, and the context at its other end is known to live.
     pub(super) broken: bool,
@@ -175,6 +177,7 @@ impl Link {
             fault: None,
             watched: COUNT_START,
             stall: None,
+            ready: false,
             closing: None,
             broken: false,
             names: Vec::new(),

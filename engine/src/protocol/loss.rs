@@ -104,6 +104,15 @@ impl Protocol {
 
     /// A closing link has ended. If it lost anything, what was posted after it must not go either.
     fn succeed(&mut self, target: Target, result: Result<()>) {
+        // A context's link to itself has two ends, and so does its successor.
+        let mut opened = self.links_of(target.peer).to_vec();
+        opened.retain(|&id| self.links[id].target == target && self.links[id].state == State::Open);
+        for id in opened {
+            match &result {
+                Ok(()) => self.bring_up(id),
+                Err(_) => self.fault(id, "the link before it did not close in order".to_owned()),
+            }
+        }
         let successor = self.named.get(&target).copied();
         match (successor.map(|id| (id, self.links[id].state)), result) {
             (Some((_, State::Connecting)), Ok(())) => self.ask_for_link(target),
@@ -180,12 +189,19 @@ impl Protocol {
 
     /// Fails the receives that wait for a lost peer, once nothing more can come from it.
     fn report_if_drained(&mut self, peer: Peer) {
+        let draining = self.links_of(peer).iter().any(|&id| self.links[id].is_ending());
+        let untold =
+            self.routes.get_mut(&peer).and_then(|route| route.untold.take_if(|_| !draining));
+        if let Some((cause, serial)) = untold {
+            self.fail_receives_from(peer, serial, &cause);
+            self.events.push(Event::PeerLost { peer, cause });
+        }
         let Some(route) = self.routes.get_mut(&peer).filter(|route| route.links.is_empty()) else {
             return;
         };
         let Err(cause) = route.check(ErrorKind::PeerLost) else { return };
         let is_identity = route.known.as_ref().is_none_or(|known| known.identity == peer);
-        let is_news = is_identity && !std::mem::replace(&mut route.announced, true);
+        let is_news = !std::mem::replace(&mut route.announced, true) && is_identity;
         route.wrecks.clear();
         if route.forgotten {
             self.routes.remove(&peer);

@@ -42,7 +42,8 @@ impl Protocol {
         envelope: Envelope,
         message: Announced,
     ) {
-        let receive = &mut self.receives[index];
+        let (born, receive) = (self.stamp(), &mut self.receives[index]);
+        receive.born = born;
         let len = envelope.len.min(receive.payload.len()) as u64;
         let native = self.links[link].wire.is_native();
         receive.stage = Stage::Fetching { link, envelope, message, asked: !native };

@@ -19,7 +19,7 @@ use crate::wires::Wires;
 
 const SWEEPS_A_TIMEOUT: u64 = 16;
 const PLACES_A_POLL: usize = 32;
-/// A peer has surely read its links when its count has risen by this much, in three heartbeats.
+/// A context has surely read its links when its count of polls has risen by this much.
 const ENOUGH_POLLS: u32 = 1024;
 /// A poll that finds nothing shows that all has been read, so it counts as many.
 const IDLE_POLL: u32 = ENOUGH_POLLS / 2;
@@ -44,19 +44,40 @@ pub(super) struct Watch {
     deadlines: BinaryHeap<Reverse<(Duration, u32, u32)>>,
 }
 
-/// A link's traffic has stopped getting through.
+/// How much a context has polled since a stall began.
 #[derive(Default)]
-pub(super) struct Stall {
-    lasted_ms: u64,
-    /// The peer's count of polls when last seen, and at its first rise, and how often it has risen.
-    polls: u32,
+struct Polls {
+    last: u32,
     base: u32,
     rises: u8,
 }
 
+impl Polls {
+    fn since(count: u32) -> Self {
+        Self { last: count, ..Self::default() }
+    }
+
+    /// Returns whether it has surely read all that had reached it when the stall began.
+    fn have_reached(&mut self, count: u32) -> bool {
+        if std::mem::replace(&mut self.last, count) != count {
+            self.rises = self.rises.saturating_add(1);
+            // A count is told late, so its first two rises may be from before the stall.
+            self.base = if self.rises <= 2 { count } else { self.base };
+        }
+        self.rises > 2 && count.wrapping_sub(self.base) >= ENOUGH_POLLS
+    }
+}
+
+/// A link's traffic has stopped getting through.
+pub(super) struct Stall {
+    lasted_ms: u64,
+    ours: Polls,
+    theirs: Polls,
+}
+
 impl Stall {
     pub(super) fn is_despite_polls(&self) -> bool {
-        self.rises >= 2
+        self.theirs.rises >= 2
     }
 }
 
@@ -195,16 +216,16 @@ impl Protocol {
             link.stall = None;
             return;
         }
-        let (polls, limit_ms) = (self.polls_of(self.links[id].target), self.timeout_ms() * 3 / 4);
-        let stall = self.links[id].stall.get_or_insert(Stall { polls, ..Stall::default() });
+        let (ours, theirs) = (self.desk.polls.load(Relaxed), self.polls_of(self.links[id].target));
+        let limit_ms = self.timeout_ms() * 3 / 4;
+        let begin =
+            || Stall { lasted_ms: 0, ours: Polls::since(ours), theirs: Polls::since(theirs) };
+        let stall = self.links[id].stall.get_or_insert_with(begin);
         stall.lasted_ms += self.watch.span_ms;
-        if std::mem::replace(&mut stall.polls, polls) != polls {
-            stall.rises = stall.rises.saturating_add(1);
-            // The first rise may be from before the stall.
-            stall.base = if stall.rises == 1 { polls } else { stall.base };
-        }
-        let peer_polls = stall.rises >= 3 && polls.wrapping_sub(stall.base) >= ENOUGH_POLLS;
-        if stall.lasted_ms >= limit_ms && (peer_polls || flow == Flow::Stuck) {
+        // Until we have polled enough, the answer may be waiting here behind other traffic.
+        let (we_poll, they_poll) =
+            (stall.ours.have_reached(ours), stall.theirs.have_reached(theirs));
+        if stall.lasted_ms >= limit_ms && we_poll && (they_poll || flow == Flow::Stuck) {
             let lasted = Duration::from_millis(stall.lasted_ms);
             let reason = format!("nothing has been acknowledged for {lasted:.1?}; check the path");
             self.lose_link(wires, id, &reason);

@@ -117,7 +117,7 @@ impl Simulation {
     /// The same, with a device of your choice.
     pub fn rdma_host_with(&self, nic: Nic) -> Host {
         let nics = self.0.world.nics.get_or_init(|| strict::Network::new(self.0.seed, &[]));
-        let (device, library) = nics.add(nic);
+        let (device, library) = nics.add_nic(nic);
         Host { nic: Some((*nics, device, library)), ..self.host() }
     }
 

@@ -29,7 +29,7 @@ const LEAST_CREDIT: usize = 4;
 /// Packets that only return credit cost none. At most this many are unread on a link.
 const CREDIT_PACKETS: usize = 3;
 /// A request shows no progress until it completes, and a link that shows none is given up.
-const LONGEST_REQUEST: usize = 8 << 20;
+const LONGEST_REQUEST: usize = 1 << 20;
 /// The reason for an end whose cause no completion has given.
 const UNEXPLAINED: &str = "the queue pair failed";
 

@@ -91,7 +91,7 @@ impl Network {
     }
 
     /// Adds a device. Returns its index, and a table through which it alone is seen.
-    pub fn add(self, nic: Nic) -> (usize, &'static Library) {
+    pub fn add_nic(self, nic: Nic) -> (usize, &'static Library) {
         let mut state = self.lock();
         state.nics.push(nic);
         let (device, library) = (state.nics.len() - 1, Box::leak(Box::new(table::library())));
