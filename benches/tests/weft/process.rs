@@ -57,7 +57,7 @@ pub fn assert_client_gives_up(
     let start = Instant::now();
     server.signal(signal);
     let (ended, took) = (client.wait(), start.elapsed());
-    println!("{test} exited {took:.0?} after signal {signal}");
+    println!("{test} exited {took:.2?} after signal {signal}");
     ended.assert_failed(1, &format!("the server at 127.0.0.1:{port}"));
     assert!(took < grace + Duration::from_secs(1), "{test} took {took:?}: {ended:?}");
 }
