@@ -50,22 +50,28 @@ impl Link {
         }
     }
 
+    /// Reads until it has delivered a frame. The protocol takes a poll that finds nothing to mean
+    /// that all has been read, as it does on a real socket.
     fn receive_frames(&mut self, id: LinkId, network: &Network, sink: &mut impl Sink) {
-        if self.polls_since_end.is_some() || !self.frames.is_readable() {
-            return;
+        let mut delivered = false;
+        while !delivered && self.polls_since_end.is_none() && self.frames.is_readable() {
+            let most = [64, 1024, MOST_AT_ONCE][network.below(3) as usize];
+            let read = self.frames.read_into(&mut self.inbox, 1 + network.below(most) as usize);
+            let deliver = |frame: &[u8]| {
+                sink.frame(id, frame);
+                delivered = true;
+                true
+            };
+            match (frame::split(&self.inbox, deliver).map(<[u8]>::len), read) {
+                (Ok(left), Ok(1..)) => {
+                    self.inbox.drain(..self.inbox.len() - left);
+                    continue;
+                }
+                (Ok(_), _) => self.end("it closed the connection"),
+                (Err(error), _) => self.end(error),
+            }
+            self.polls_since_end = Some(0);
         }
-        let most = [64, 1024, MOST_AT_ONCE][network.below(3) as usize];
-        let read = self.frames.read_into(&mut self.inbox, 1 + network.below(most) as usize);
-        let deliver = |frame: &[u8]| {
-            sink.frame(id, frame);
-            true
-        };
-        match (frame::split(&self.inbox, deliver).map(<[u8]>::len), read) {
-            (Ok(left), Ok(1..)) => return drop(self.inbox.drain(..self.inbox.len() - left)),
-            (Ok(_), _) => self.end("it closed the connection"),
-            (Err(error), _) => self.end(error),
-        }
-        self.polls_since_end = Some(0);
     }
 
     /// Moves a piece of the oldest transfer in one direction. Returns whether it could.
@@ -76,7 +82,9 @@ impl Link {
             return false;
         }
         let segment = &mut work.segment;
-        let mut piece = vec![0; segment.len.min(1 + network.below(MOST_AT_ONCE) as usize)];
+        // A pull takes all that has come, which the network has cut into pieces already.
+        let most = if pushing { 1 + network.below(MOST_AT_ONCE) } else { MOST_AT_ONCE };
+        let mut piece = vec![0; segment.len.min(most as usize)];
         let moved = if pushing {
             // SAFETY: the segment is lent, and is no shorter than the piece.
             unsafe { racy_copy(piece.as_mut_ptr(), segment.start, piece.len()) };
