@@ -18,6 +18,8 @@ use crate::{LinkInfo, Peer, Target, Transport};
 pub(super) const CONTEXT_CLOSED: &str = "the context has closed";
 
 const SET_UPS_A_TURN: usize = 8;
+/// More than can be read in the turn between a link's `Ready` and the release of its socket.
+const MOST_EARLY_TRADES: usize = 4096;
 
 pub(super) struct Link {
     incarnation: u64,
@@ -41,6 +43,8 @@ pub(super) struct Link {
     deadline: Option<Duration>,
     /// The trades that the other end has not answered.
     pub(super) trades: usize,
+    /// The handles and keys of those that it sent before this end had opened.
+    early_trades: Vec<(u64, u64)>,
 }
 
 struct Ours {
@@ -76,6 +80,7 @@ impl<N: Network> Control<N> {
             remote,
             asked: false,
             queued: false,
+            early_trades: Vec::new(),
             ours,
             theirs,
             info,
@@ -392,7 +397,11 @@ impl<N: Network> Control<N> {
         let open =
             OpenLink { peer, remote, ticket, connection, info, nic_atomics, credit, granted };
         let (incarnation, context) = (link.incarnation, link.local);
+        let early_trades = std::mem::take(&mut link.early_trades);
         self.tell_of(incarnation, context, Mail::LinkOpen(Box::new(open)));
+        for (handle, key) in early_trades {
+            self.on_trade(incarnation, ticket, handle, key);
+        }
     }
 
     /// Ends a link from this side, for a fault.
@@ -486,9 +495,15 @@ impl<N: Network> Control<N> {
     }
 
     pub(super) fn on_trade(&mut self, incarnation: u64, ticket: Ticket, handle: u64, key: u64) {
-        let Some(link) = self.link_of(incarnation, ticket).filter(|link| link.opened) else {
+        let Some(link) = self.link_of(incarnation, ticket) else { return };
+        // The other end is up once it has said `Ready`, when we may not have taken our socket yet.
+        if !link.opened {
+            link.early_trades.push((handle, key));
+            if link.early_trades.len() > MOST_EARLY_TRADES || !link.lanes[0].ready {
+                self.close_link(ticket, "it traded keys before the link was up");
+            }
             return;
-        };
+        }
         let (context, theirs) = (link.local, link.theirs.as_ref().expect("it is open").ticket);
         let terms =
             lock(&self.shared.desks[usize::from(context)].windows).get_mut(&key).map(|listing| {

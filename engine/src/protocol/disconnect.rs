@@ -76,6 +76,10 @@ impl Protocol {
                 format!("the link to {} was closed; attach the window again", link.peer_name);
             self.unname(id);
             self.retire_windows(id, &Error::new(ErrorKind::NotSent, text));
+            // The second end of a context's link to itself was held back, as if it were a successor.
+            if self.links[id].state == State::Open {
+                self.bring_up(id);
+            }
         }
         self.hurry(id);
     }

@@ -63,3 +63,39 @@ fn the_clock_does_not_hurry_while_a_nic_works_through_unsignalled_reads() {
     wait(&mut a, read).ok().unwrap();
     assert!(sim.now() < TIMEOUT / 4);
 }
+
+#[test]
+fn a_peer_that_seldom_polls_is_not_taken_for_a_dead_path() {
+    for seed in 0..20 {
+        let sim = Simulation::new(seed);
+        let (mut a, mut b) = (open(&sim.host()), open(&sim.host()));
+        let peer = handle(&a, &b);
+        a.connect(peer).unwrap();
+
+        let send = a.send(peer, vec![1; 8000]).post().unwrap();
+        for _ in 0..10 {
+            sim.advance(TIMEOUT / 4);
+            a.poll();
+            b.poll();
+        }
+        wait(&mut a, send).ok().unwrap();
+    }
+}
+
+#[test]
+fn a_key_that_is_traded_as_its_link_opens_is_answered() {
+    for seed in 0..100 {
+        let sim = Simulation::new(seed);
+        let (mut a, mut b) = (open(&sim.host()), open(&sim.host()));
+        let window = b.allocate_window(8, Rights::READ).unwrap();
+        // It can dial too, so either end may open the link's socket.
+        b.start_connect(handle(&b, &a)).unwrap();
+        let remote = a.attach(handle(&a, &b), &window.key()).unwrap();
+
+        while a.window_info(remote).unwrap().is_none() {
+            assert!(sim.now() < TIMEOUT, "seed {seed}: the trade has no answer");
+            a.poll();
+            b.poll();
+        }
+    }
+}
