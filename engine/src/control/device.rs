@@ -10,6 +10,13 @@ impl<N: Network> Control<N> {
     pub(super) fn read_device_events(&mut self) {
         let Ok(opened) = self.shared.device.clone() else { return };
         for news in opened.read_events() {
+            self.sessions.values_mut().for_each(|session| session.choice.stale = true);
+            // A driver may report one change of its port several times.
+            let is_up = news == DeviceEvent::PortUp;
+            let of_port = is_up || news == DeviceEvent::PortDown;
+            if of_port && std::mem::replace(&mut self.port_is_up, is_up) == is_up {
+                continue;
+            }
             let device = opened.port().device.clone();
             let event = match news {
                 DeviceEvent::PortDown => Event::PortDown { device },
@@ -22,7 +29,6 @@ impl<N: Network> Control<N> {
                 DeviceEvent::PortUp => tracing::info!("{event}"),
                 _ => tracing::warn!("{event}"),
             }
-            self.sessions.values_mut().for_each(|session| session.choice.stale = true);
             for (state, desk) in self.contexts.iter().zip(&self.shared.desks) {
                 if matches!(state, ContextState::Open(_)) && desk.mail.len() < MAX_UNREAD {
                     desk.mail.push(Mail::Device(event.clone()));

@@ -94,6 +94,8 @@ struct Control<N> {
     sessions: BTreeMap<u64, session::Session>,
     /// The sessions whose probe is in flight.
     probing: BTreeSet<u64>,
+    /// What the contexts last heard of the RDMA port, which was up when the endpoint opened.
+    port_is_up: bool,
     links: BTreeMap<Ticket, links::Link>,
     /// The links that wait for their turn to be set up.
     setting_up: VecDeque<Ticket>,
@@ -113,6 +115,7 @@ impl<N: Network> Control<N> {
             dials: BTreeMap::new(),
             sessions: BTreeMap::new(),
             probing: BTreeSet::new(),
+            port_is_up: true,
             links: BTreeMap::new(),
             setting_up: VecDeque::new(),
             farewells: VecDeque::new(),

@@ -90,11 +90,12 @@ fn assert_port_event(pair: &mut Pair, side: usize, name: &str, up: bool) {
 fn a_port_that_goes_down_is_an_event_and_tcp_stands_in_until_it_is_up() {
     for side in [A, B] {
         on_strict_nics(|pair, network| {
-            network.set_active(side, false);
+            // Soft-RoCE too reports a change twice.
+            (0..2).for_each(|_| network.set_active(side, false));
             assert_port_event(pair, side, &Network::device_name(side), false);
             assert_link_is_lost(pair);
             assert_falls_back(pair, "is down");
-            network.set_active(side, true);
+            (0..2).for_each(|_| network.set_active(side, true));
             assert_port_event(pair, side, &Network::device_name(side), true);
             assert_returns_to_verbs(pair);
         });
