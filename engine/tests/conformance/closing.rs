@@ -8,10 +8,12 @@ suite! {
         a_disconnect_finishes_what_both_ends_had_posted,
         order_holds_across_a_disconnect,
         both_ends_may_disconnect_at_once,
+        a_close_waits_until_everything_is_delivered,
+    ],
+    without_devices: [
         a_disconnect_detaches_windows_and_keeps_receives,
         a_disconnect_needs_a_link_that_is_made,
         a_disconnect_that_the_peer_ignores_fails_after_the_timeout,
-        a_close_waits_until_everything_is_delivered,
         a_close_says_what_is_left_or_what_failed,
     ],
 }

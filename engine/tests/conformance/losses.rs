@@ -7,12 +7,14 @@ use crate::harness::*;
 suite! {
     every_fabric: [
         a_lost_peer_is_one_event_after_its_operations_have_failed,
-        each_context_that_knew_a_peer_hears_of_each_loss_once,
-        a_failed_dial_is_one_event,
         a_peer_that_drops_one_context_loses_a_link_and_no_receive,
+        a_wait_on_a_peer_ends_at_its_count_its_timeout_or_its_loss,
+    ],
+    without_devices: [
+        a_failed_dial_is_one_event,
+        each_context_that_knew_a_peer_hears_of_each_loss_once,
         a_receive_times_out_with_its_buffer_and_takes_nothing_later,
         a_receive_that_has_matched_does_not_time_out,
-        a_wait_on_a_peer_ends_at_its_count_its_timeout_or_its_loss,
     ],
 }
 

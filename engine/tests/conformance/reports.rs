@@ -6,9 +6,11 @@ suite! {
     every_fabric: [
         the_report_shows_a_receive_on_the_wrong_tag,
         the_report_shows_a_receive_on_the_wrong_context,
+        contexts_that_all_connect_at_once_have_one_link_a_pair,
+    ],
+    without_devices: [
         the_report_follows_a_link_through_its_life,
         the_report_shows_credit_and_the_oldest_operations,
-        contexts_that_all_connect_at_once_have_one_link_a_pair,
         what_is_stuck_is_logged_once_with_its_likely_cause,
     ],
 }

@@ -171,8 +171,11 @@ fn peers_that_flood_one_receiver_share_it(fabric: Fabric) {
 
     let (mut taken, total) = ([0; 2], fabric.scale(2000, 500));
     for _ in 0..total {
-        [0, 1].into_iter().for_each(|at| flood(&mut all, at));
         all.iter_mut().for_each(|context| _ = context.poll());
+        all.until("a message waits", |all| {
+            [0, 1].into_iter().for_each(|at| flood(all, at));
+            all[2].peek(Filter::untagged()).unwrap().is_some()
+        });
         let recv = all[2].recv(Filter::untagged(), vec![0; 512]).post().unwrap();
         taken[usize::from(all.finish(2, recv).data()[0])] += 1;
     }

@@ -62,7 +62,8 @@ pub fn assert_lost(error: &Error) {
 /// - `every_fabric`: they stay in this process.
 /// - `real_fabrics`: they stay in this process, and would measure the strict NIC by mistake.
 /// - `with_rdma`: they stay in this process, and need a fabric with an RDMA device.
-/// - `without_devices`: they are `sandboxed`, where a real RDMA device does not reach.
+/// - `without_devices`: they are `sandboxed`, where a real RDMA device does not reach, or test logic
+///   that no device takes part in.
 /// - `on_sockets`: they are about the sockets of TCP links.
 /// - `with_processes`: they start others, which the fabric must reach too. The strict NIC cannot.
 /// - `without_epoll`: likewise, and they check a promise that epoll does not make.
