@@ -35,7 +35,8 @@ impl Server {
     #[track_caller]
     pub fn verify(&self, flags: &str) -> Ended {
         let (Self { test, port, .. }, [_, device]) = (self, devices());
-        let flags = format!("{flags} -d {device} --verify --out_json -p {port}");
+        // On a busy host, an emulated CPU can be slow to set up.
+        let flags = format!("{flags} -d {device} --verify --timeout 60 --out_json -p {port}");
         let ended = Weft::run(&format!("{test} {flags} 127.0.0.1"));
         let info = &ended.json()["test_info"];
         let ran_on = [&info["transport"], &info["Connection_type"], &info["Device"]];
