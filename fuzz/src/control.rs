@@ -27,7 +27,7 @@ pub fn control(bytes: &[u8]) -> bool {
                     scene.attach();
                     scene.poll(2);
                     forge(TRADED, input, scene);
-                    (0..4).for_each(|_| scene.post(input));
+                    (0..4).for_each(|_| scene.post_any(input));
                 }
                 4..=6 => forge(HEARTBEAT + input.below(KINDS.len() - HEARTBEAT), input, scene),
                 _ => forge(input.below(KINDS.len()), input, scene),

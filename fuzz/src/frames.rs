@@ -4,7 +4,7 @@ use weftline::sim::Forged;
 use weftline_transport::frame::MAX_LEN;
 
 use crate::input::Input;
-use crate::scene::{LONG, Scene, WINDOW_LEN, play};
+use crate::scene::{LONG, Scene, WINDOW_LEN, Work, play};
 use crate::stream::stream;
 
 /// The fields of each kind of frame, a letter each. [`field`] has the letters.
@@ -29,6 +29,29 @@ const KINDS: &[(u8, &str)] = &[
     (18, ""),
 ];
 
+/// The kinds that may come at any time.
+const UNASKED: &[u8] = &[1, 3, 7, 8, 9, 12, 14, 15, 16, 17];
+
+/// An operation, and kinds that may answer it. Out of turn, most of them just end the link.
+const EXCHANGES: &[(Work, &[u8])] = &[
+    (Work::Recv, &[1]),
+    (Work::Recv, &[14]),
+    (Work::Recv, &[3]),
+    (Work::Recv, &[3, 5]),
+    (Work::Send, &[2]),
+    (Work::Send, &[6]),
+    (Work::Send, &[4, 6]),
+    (Work::Read, &[10]),
+    (Work::Read, &[11]),
+    (Work::Read, &[12, 10]),
+    (Work::Write, &[2]),
+    (Work::Write, &[6]),
+    (Work::Atomic, &[10]),
+    (Work::Flush, &[2]),
+    (Work::End, &[13]),
+    (Work::End, &[18, 18]),
+];
+
 /// A frame is served or ends its link, and harms nothing else. One input in eight is a byte stream.
 pub fn frames(bytes: &[u8]) -> bool {
     let input = &mut Input::new(bytes);
@@ -39,24 +62,34 @@ pub fn frames(bytes: &[u8]) -> bool {
         scene.freeze(!input.one_in(4));
         let mut forged = false;
         while !input.is_empty() && !scene.lost {
-            if input.one_in(2) {
-                scene.act(input);
-                continue;
+            match input.below(4) {
+                0 => scene.act(input),
+                1 => forged |= forge(input.pick(UNASKED), input, scene),
+                2 if input.one_in(2) => forged |= forge(input.below(32) as u8, input, scene),
+                _ => {
+                    let (work, answers) = input.pick(EXCHANGES);
+                    scene.post(work, input);
+                    scene.poll(4);
+                    answers.iter().for_each(|&kind| forged |= forge(kind, input, scene));
+                }
             }
-            let frame = frame(input, scene);
-            for _ in 0..if input.one_in(16) { 40 } else { 1 } {
-                let (from, to) = (&scene.rogue.host, &scene.victim.host);
-                forged |= scene.sim.forge(from, to, Forged::Frame, &frame);
-            }
-            scene.poll(input.pick(&[16, 16, 4, 0]));
         }
         scene.settle();
         forged && !scene.lost
     })
 }
 
-fn frame(input: &mut Input, scene: &Scene) -> Vec<u8> {
-    let (kind, fields) = if input.one_in(32) { (input.byte(), "r") } else { input.pick(KINDS) };
+/// Sends a frame of this kind, now and then many times over. Returns whether there was a link.
+fn forge(kind: u8, input: &mut Input, scene: &mut Scene) -> bool {
+    let (frame, from, to) = (frame(kind, input, scene), &scene.rogue.host, &scene.victim.host);
+    let times = if input.one_in(16) { 40 } else { 1 };
+    let sent = (0..times).all(|_| scene.sim.forge(from, to, Forged::Frame, &frame));
+    scene.poll(input.pick(&[16, 16, 4, 0]));
+    sent
+}
+
+fn frame(kind: u8, input: &mut Input, scene: &Scene) -> Vec<u8> {
+    let fields = KINDS.iter().find(|it| it.0 == kind).map_or("r", |it| it.1);
     let mut bytes = vec![kind | input.byte() & 0xe0];
     fields.chars().for_each(|letter| field(letter, input, scene, &mut bytes));
     input.damage(&mut bytes);

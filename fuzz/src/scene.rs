@@ -22,6 +22,19 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 const SEALED: u8 = 0x5e;
 const GREETING: &[u8] = b"from a friend";
 
+/// What the victim can post.
+#[derive(Clone, Copy)]
+pub(crate) enum Work {
+    Send,
+    Recv,
+    Read,
+    Write,
+    Atomic,
+    Flush,
+    /// Resizes a window's counters, closes it, or disconnects.
+    End,
+}
+
 /// One endpoint, by its only context.
 pub(crate) struct Party {
     pub(crate) context: Context,
@@ -147,7 +160,7 @@ impl Scene {
 
     /// The name of one of the victim's operations, the latest most often, or a wrong one.
     pub(crate) fn name(&self, input: &mut Input) -> u64 {
-        let back = if input.one_in(2) { input.below(self.names.len()) } else { 0 };
+        let back = if input.one_in(4) { input.below(self.names.len()) } else { 0 };
         if input.one_in(16) { input.number() } else { self.names[self.names.len() - 1 - back] }
     }
 
@@ -162,7 +175,7 @@ impl Scene {
     /// Does something honest, so that forged bytes meet work at every stage.
     pub(crate) fn act(&mut self, input: &mut Input) {
         match input.below(8) {
-            0..=4 => self.post(input),
+            0..=4 => self.post_any(input),
             5 => self.freeze(!self.frozen),
             6 => self.attach(),
             _ if self.frozen => {}
@@ -183,22 +196,29 @@ impl Scene {
         }
     }
 
-    /// Has the victim post one operation that involves the rogue.
-    pub(crate) fn post(&mut self, input: &mut Input) {
+    /// Has the victim post any one operation that involves the rogue.
+    pub(crate) fn post_any(&mut self, input: &mut Input) {
+        use Work::*;
+        let all = [Send, Send, Recv, Recv, Read, Read, Write, Write, Atomic, Flush, Flush, End];
+        self.post(input.pick(&all), input);
+    }
+
+    pub(crate) fn post(&mut self, work: Work, input: &mut Input) {
         let (context, peer, window) = (&mut self.victim.context, self.rogue_peer, self.attached);
-        let (bytes, offset) = (vec![1; input.pick(&[8, LONG, 0])], input.number());
+        let (bytes, offset) = (vec![1; input.pick(&[8, LONG, LONG, 8, 0])], input.number());
         context.set_level(input.pick(&[Level::Transmit, Level::Match, Level::Inject]));
-        let (kind, variant) = (input.below(12), input.below(4));
-        let posted = match kind {
-            0 | 1 => context.send(peer, bytes).post().map_err(|refused| refused.error),
-            2 | 3 => {
-                let filter = if variant == 0 { Filter::any_tag() } else { Tag(1).into() };
+        let variant = input.below(4);
+        let posted = match work {
+            Work::Send => context.send(peer, bytes).post().map_err(|refused| refused.error),
+            Work::Recv => {
+                let any = Filter::any_tag();
+                let filter = [any, any, Filter::untagged(), Tag(1).into()][variant];
                 context.recv(filter.source(peer), bytes).post().map_err(|refused| refused.error)
             }
-            4..=8 => {
-                let access = match kind {
-                    4 | 5 => context.read(window, offset, bytes),
-                    6 | 7 => context.write(window, offset, bytes),
+            Work::Read | Work::Write | Work::Atomic => {
+                let access = match work {
+                    Work::Read => context.read(window, offset, bytes),
+                    Work::Write => context.write(window, offset, bytes),
                     _ => context.fetch_atomic(window, offset, AtomicOp::Add, 1_u64),
                 };
                 let access = match variant {
@@ -208,8 +228,8 @@ impl Scene {
                 };
                 access.post().map_err(|refused| refused.error)
             }
-            9 | 10 => context.flush(peer),
-            _ => match variant {
+            Work::Flush => context.flush(peer),
+            Work::End => match variant {
                 0 | 1 => context.resize_counters(&self.windows[1], input.below(4)),
                 2 => context.close_window(&self.windows[1]),
                 _ => context.disconnect(peer),
