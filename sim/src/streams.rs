@@ -26,6 +26,8 @@ struct Link {
     pushes: VecDeque<Work>,
     pulls: VecDeque<Work>,
     gauges: [Gauge; 2],
+    /// Bytes have come since its flow was last asked about.
+    heard: bool,
     ending: Option<String>,
     /// The polls since the last frame. The protocol needs one to post the pulls that it announced.
     polls_since_end: Option<u8>,
@@ -65,6 +67,7 @@ impl Link {
             match (frame::split(&self.inbox, deliver).map(<[u8]>::len), read) {
                 (Ok(left), Ok(1..)) => {
                     self.inbox.drain(..self.inbox.len() - left);
+                    self.heard = true;
                     continue;
                 }
                 (Ok(_), _) => self.end("it closed the connection"),
@@ -163,6 +166,7 @@ impl Transport for Streams {
             pushes,
             pulls,
             gauges,
+            heard: false,
             ending: None,
             polls_since_end: None,
         };
@@ -226,7 +230,12 @@ impl Transport for Streams {
         let progress: Vec<_> = link.sockets().map(Socket::progress).collect();
         let flows = link.gauges.iter_mut().zip(progress);
         let flows = flows.map(|(gauge, (written, taken))| gauge.read(written, || taken));
-        flows.max().unwrap_or(Flow::Idle)
+        // Bulk data is not taken until its frame has come, so it may wait while frames move.
+        let worse =
+            |frames: Flow, bulk| if frames == Flow::Moving { frames } else { frames.max(bulk) };
+        let flow = flows.reduce(worse).unwrap_or(Flow::Idle);
+        // These sockets can hold less than a frame, so an answer may take many of the peer's polls.
+        if std::mem::take(&mut link.heard) { flow.max(Flow::Moving) } else { flow }
     }
 
     fn close(&mut self, id: LinkId) {
