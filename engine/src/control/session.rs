@@ -219,6 +219,12 @@ impl<N: Network> Control<N> {
         let handles = peers.handles(incarnation).to_vec();
         let forgotten = peers.forget(incarnation);
         drop(peers);
+        // The answer to a dial can still be unread. It must not bring the peer back, to be lost twice.
+        for peer in &handles {
+            if let Some(dial) = self.dials.get_mut(peer) {
+                dial.askers.retain(|context| !session.audience.contains(context));
+            }
+        }
         for context in session.audience {
             for &peer in &handles {
                 self.tell_after_grace(

@@ -293,6 +293,7 @@ impl Protocol {
 
     pub(super) fn on_link_open(&mut self, wires: &mut Wires, open: OpenLink) {
         let target = Target { peer: open.peer.identity, context: Some(open.remote) };
+        self.drain_forerunners(wires, target);
         self.on_resolved(target.peer, &open.peer);
         // A context's link to itself has two ends here. Only the first is named, and sends.
         // If that one is closing already, the name belongs to its successor.

@@ -12,6 +12,9 @@ use crate::mailbox::{Command, Ticket};
 use crate::wires::Wires;
 use crate::{Error, ErrorKind, Event, Peer, Result, Target};
 
+/// Bounds the wait for a lost stream's last frames, which are all on this host already.
+const MOST_DRAINING_POLLS: usize = 4096;
+
 /// A link that is lost. Whether that was a fault, or the other context's close, is learned later.
 pub(super) struct Wreck {
     pub(super) target: Target,
@@ -38,6 +41,19 @@ impl Protocol {
                 Some(_) => wires.close(self.links[id].wire),
                 None => self.on_closed(id, reason),
             }
+        }
+    }
+
+    /// Takes what lost streams to `target` had received, so that a new link overtakes none of it.
+    /// Native links share one completion queue, which keeps that order by itself.
+    pub(super) fn drain_forerunners(&mut self, wires: &mut Wires, target: Target) {
+        for _ in 0..MOST_DRAINING_POLLS {
+            let mut links = self.links_of(target.peer).iter().map(|&id| &self.links[id]);
+            if !links.any(|it| it.target == target && it.is_ending() && !it.wire.is_native()) {
+                return;
+            }
+            wires.poll(self);
+            self.send_listed(wires, false);
         }
     }
 

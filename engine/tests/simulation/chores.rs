@@ -91,7 +91,15 @@ impl Run {
 
     pub fn disconnect(&mut self, from: usize, to: usize) {
         let Some(target) = self.target(from, to) else { return };
-        match self.context(from).disconnect(target) {
+        let mut posted = self.context(from).disconnect(target);
+        // Trying again after each poll catches a link at the instant that it opens.
+        for _ in 0..self.dice.pick(&[0, 60]) {
+            if posted.as_ref().is_err_and(|error| error.kind() == ErrorKind::Full) {
+                self.poll(from);
+                posted = self.context(from).disconnect(target);
+            }
+        }
+        match posted {
             Ok(request) => {
                 // It gives up after the timeout, by a clock that is coarser than this one.
                 let limit = self.sim.now() + self.world.timeout * 3 / 4;
@@ -118,6 +126,13 @@ impl Run {
                 self.shake(self.actors[actor].machine, self.actors[to].machine);
             }
         }
+    }
+
+    /// From now on all contexts poll and receive, so a disconnect with most of its time left has
+    /// no reason to run out of it.
+    pub fn trust_disconnects(&mut self) {
+        let soon = self.sim.now() + self.world.timeout / 2;
+        self.watched_disconnects.retain(|&(_, limit)| limit < soon);
     }
 
     pub fn on_chore_end(&mut self, actor: usize, done: &Completion) {

@@ -73,8 +73,9 @@ impl Run {
     }
 
     /// Whether the counts are high enough to include an access, besides those known to be in them.
-    pub fn may_be_counted(&mut self, id: usize) -> bool {
-        let certain = self.ops[id].state == State::Succeeded;
+    /// If that has been `promised`, it is known from now on.
+    pub fn may_be_counted(&mut self, id: usize, promised: bool) -> bool {
+        let certain = promised && self.ops[id].state == State::Succeeded;
         self.shares_of(id).all(|(tally, _)| {
             let tally = &mut self.tallies[tally];
             let known = tally.shares.iter().filter(|share| share.counted || share.op == id);
@@ -83,6 +84,12 @@ impl Run {
             own.counted |= enough && certain;
             enough
         })
+    }
+
+    /// Whether a tally lacks any of the accesses that must count before the run ends.
+    pub fn is_behind(&self, id: usize) -> bool {
+        let due = self.tallies[id].shares.iter().filter(|it| it.counted || self.is_due(it.op));
+        self.tallies[id].total() < due.map(|share| share.amount).sum()
     }
 
     pub fn watch_tallies(&mut self) {

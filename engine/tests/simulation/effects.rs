@@ -56,7 +56,7 @@ impl Run {
     }
 
     /// What keeps an access from counting as delivered, if anything does.
-    pub fn lack_of_access(&mut self, id: usize) -> Option<&'static str> {
+    pub fn lack_of_access(&mut self, id: usize, promised: bool) -> Option<&'static str> {
         let (to, access) = (self.ops[id].to, self.access(id));
         if access.void {
             return (access.len > 0).then_some("its window had gone");
@@ -64,7 +64,7 @@ impl Run {
         if !self.is_applied(id) {
             return Some("its bytes were not in the window");
         }
-        if !self.may_be_counted(id) {
+        if !self.may_be_counted(id, promised) {
             return Some("it had not been counted");
         }
         if access.has_event && !access.event_seen && !self.actors[to].gone {

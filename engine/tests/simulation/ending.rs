@@ -15,6 +15,7 @@ impl Run {
     pub fn finish(&mut self) {
         note!(self, "the program is over");
         self.repair(100);
+        self.trust_disconnects();
         self.world.habits.neglect = 0;
         self.actors.iter_mut().for_each(|actor| actor.busy_until = 0);
         self.settle(Self::unfinished);
@@ -41,7 +42,7 @@ impl Run {
     /// Polls and receives until `awaited` names nothing.
     fn settle(&mut self, mut awaited: impl FnMut(&mut Self) -> Option<String>) {
         let limit = self.sim.now() + self.world.timeout * PATIENCE;
-        let mut rounds = 0;
+        let (mut completions, mut quiet_rounds) = (self.completions, 0);
         while let Some(what) = awaited(self) {
             assert!(self.sim.now() < limit, "the run hangs, waiting for {what}");
             // A context that others wait for opens at last.
@@ -51,8 +52,10 @@ impl Run {
                 self.sweep(actor);
             }
             (0..4).for_each(|_| self.poll_all());
-            rounds += 1;
-            if rounds > 40 {
+            // Only timers are left once nothing has completed for a while.
+            let quiet = std::mem::replace(&mut completions, self.completions) == self.completions;
+            quiet_rounds = if quiet { quiet_rounds + 1 } else { 0 };
+            if quiet_rounds > 40 {
                 self.sim.advance(self.world.timeout / 32);
             }
         }
@@ -88,13 +91,16 @@ impl Run {
                 _ if !self.is_due(id) => None,
                 Task::Message(message) => (!message.received).then_some("it is not received"),
                 Task::Access(_) if op.delivered_at.is_some() => None,
-                Task::Access(_) => self.lack_of_access(id),
+                Task::Access(_) => self.lack_of_access(id, false),
             };
             match lack {
                 Some(lack) => return Some(format!("the effect of op {id}: {lack}")),
                 None if self.is_due(id) => self.ops[id].delivered_at = Some(self.tick()),
                 None => {}
             }
+        }
+        if let Some(tally) = self.watched_tallies.iter().find(|&&tally| self.is_behind(tally)) {
+            return Some(format!("the count of tally {tally}"));
         }
         let alive = |actor: usize| !self.actors[actor].gone;
         if let Some(id) = self.chores.iter().position(|it| it.is_pending() && alive(it.actor)) {

@@ -152,6 +152,7 @@ pub struct Run {
     pub world: World,
     pub dice: Dice,
     pub step: usize,
+    pub completions: usize,
     /// Orders what the model sees, more finely than the virtual clock.
     ticks: u64,
 
@@ -195,6 +196,7 @@ impl Run {
             world,
             dice,
             step: 0,
+            completions: 0,
             ticks: 0,
             actors: Vec::new(),
             processes: Vec::new(),

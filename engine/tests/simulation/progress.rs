@@ -64,6 +64,7 @@ impl Run {
         let Completion { kind, user, result, len, tag, immediate, .. } = &done;
         let name = user.wrapping_sub(1) as i64;
         note!(self, "actor {actor} takes {kind:?} {name}: {result:?} {len} {tag:?} {immediate:?}");
+        self.completions += 1;
         match done.kind {
             Kind::Send | Kind::Write | Kind::Read | Kind::Atomic => self.on_op_end(actor, done),
             Kind::Recv => self.on_receive_end(actor, done),

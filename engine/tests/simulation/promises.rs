@@ -68,7 +68,7 @@ impl Run {
             }
             let lack = match self.ops[id].task {
                 Task::Message(_) => self.lack_of_message(id),
-                Task::Access(_) => self.lack_of_access(id),
+                Task::Access(_) => self.lack_of_access(id, true),
             };
             match lack {
                 Some(lack) => self.miss(id, format!("{lack} at {what} {which}")),

@@ -99,3 +99,33 @@ fn a_key_that_is_traded_as_its_link_opens_is_answered() {
         }
     }
 }
+
+#[test]
+fn a_new_link_does_not_overtake_what_a_lost_one_had_received() {
+    for seed in 0..10 {
+        let sim = Simulation::new(seed);
+        let (here, there) = (sim.host(), sim.host());
+        let (mut a, mut b) = (open(&here), open(&there));
+        let peer = handle(&a, &b);
+        a.connect(peer).unwrap();
+
+        // Much of this reaches the host of `b`, which does not poll until the new link has a message.
+        (0..40).for_each(|number| a.inject(peer, &[number; 40]).post().unwrap());
+        a.submit();
+        sim.advance(TIMEOUT / 10);
+        sim.reset(&here, &there);
+        while a.link(peer).is_ok() {
+            a.poll();
+        }
+        a.connect(peer).unwrap();
+        a.inject(peer, &[40]).post().unwrap();
+        sim.advance(TIMEOUT / 10);
+
+        let mut numbers = Vec::new();
+        for _ in 0..=40 {
+            let receive = b.recv(Filter::untagged(), vec![0; 40]).timeout(TIMEOUT / 30).post();
+            numbers.extend(wait(&mut b, receive.unwrap()).data().first());
+        }
+        assert!(numbers.is_sorted() && numbers.contains(&40_u8), "seed {seed}: {numbers:?}");
+    }
+}
