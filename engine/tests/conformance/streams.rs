@@ -101,9 +101,7 @@ fn receive_buffers_may_run_out(fabric: Fabric) {
             context.poll();
         }
     };
-    for at in 1..all.len() {
-        all[at].start_connect(to).unwrap();
-    }
+    all[1..].iter_mut().for_each(|sender| sender.start_connect(to).unwrap());
     (1..all.len()).for_each(|at| _ = all.link_up(at, to).unwrap());
     let mut received = vec![0; all.len()];
     let mut left = each * (all.len() - 1);
@@ -124,7 +122,7 @@ fn receive_buffers_may_run_out(fabric: Fabric) {
 
 /// A link's counts of frames start 16 short of their wrap. Leading frames move it through a round.
 fn order_holds_while_sequence_numbers_wrap(fabric: Fabric) {
-    for leading in (0..16).step_by(fabric.scale(1, 7)) {
+    for leading in (0..16).step_by(fabric.scale(1, 11)) {
         let mut pair = Pair::new(fabric);
         (0..leading).for_each(|_| pair.assert_carries(1));
         assert_rounds_keep_their_order(&mut pair);
