@@ -1,6 +1,5 @@
 //! What only the strict NIC can show: hardware that Soft-RoCE is not, and verbs that fail.
 
-#[allow(unused_macros, reason = "these tests are for one fabric")]
 mod harness;
 
 use std::fs::File;
