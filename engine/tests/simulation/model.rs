@@ -26,7 +26,7 @@ macro_rules! note {
     ($run:expr, $($text:tt)*) => {
         if $run.trace.is_some() {
             let line = format!("{:>12.3?}  {}", $run.sim.now(), format_args!($($text)*));
-            $run.trace.as_mut().unwrap().push(line);
+            $run.trace.get_or_insert_default().push(line);
         }
     };
 }

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use weftline::sim::{Host, Nic, Simulation};
-use weftline::{Completion, Context, Endpoint, ErrorKind, Filter, Peer, Ranges, Request, Rights};
+use weftline::{
+    Completion, Context, Endpoint, ErrorKind, Event, Filter, Peer, Ranges, Request, Rights,
+};
 
 const TIMEOUT: Duration = Duration::from_millis(300);
 
@@ -127,5 +129,33 @@ fn a_new_link_does_not_overtake_what_a_lost_one_had_received() {
             numbers.extend(wait(&mut b, receive.unwrap()).data().first());
         }
         assert!(numbers.is_sorted() && numbers.contains(&40_u8), "seed {seed}: {numbers:?}");
+    }
+}
+
+#[test]
+fn a_peer_that_is_killed_while_both_dial_is_lost_once() {
+    for (seed, polls) in (0..4).flat_map(|seed| (25..65).map(move |polls| (seed, polls))) {
+        let sim = Simulation::new(seed);
+        let there = sim.host();
+        let (mut a, mut b) = (open(&sim.host()), open(&there));
+        b.start_connect(handle(&b, &a)).unwrap();
+        for poll in 0..polls {
+            if poll == 5 {
+                a.start_connect(handle(&a, &b)).unwrap();
+            }
+            b.poll();
+            a.poll();
+        }
+
+        there.kill();
+        while sim.now() < 2 * TIMEOUT {
+            a.poll();
+        }
+        let events = std::iter::from_fn(|| a.take_event());
+        assert_eq!(
+            events.filter(|it| matches!(it, Event::PeerLost { .. })).count(),
+            1,
+            "seed {seed}"
+        );
     }
 }
