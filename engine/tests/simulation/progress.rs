@@ -162,6 +162,11 @@ impl Run {
         let losses = self.actors[actor].losses.entry(process).or_default();
         *losses += 1;
         assert!(*losses <= 1 + returns, "actor {actor} lost process {process} {losses} times");
+        // A peer can return before its old links have drained, and receives posted since then stand.
+        let peer = self.peer(actor, process);
+        if self.context(actor).report().links.iter().any(|it| Some(it.target.peer()) == peer) {
+            return;
+        }
         for id in 0..self.receives.len() {
             let receive = &self.receives[id];
             let names_it = receive.wanted.is_some_and(|wanted| wanted.source == Some(process));
