@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 
 use weftline::{EAGER_LIMIT, Level, LinkState, Transport};
 
+use crate::chores::{Chore, Errand};
 use crate::matching::{Receive, Wanted};
 use crate::model::{Options, Run, State, Task, note};
 
@@ -55,7 +56,10 @@ impl Run {
             // Only timers are left once nothing has completed for a while.
             let quiet = std::mem::replace(&mut completions, self.completions) == self.completions;
             quiet_rounds = if quiet { quiet_rounds + 1 } else { 0 };
-            if quiet_rounds > 40 {
+            // Silent operations can keep a closing link busy, and it must be given its time.
+            let closing =
+                |it: &Chore| it.is_pending() && matches!(it.errand, Errand::Disconnect(_));
+            if quiet_rounds > 40 && !self.chores.iter().any(closing) {
                 self.sim.advance(self.world.timeout / 32);
             }
         }
