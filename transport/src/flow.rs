@@ -21,6 +21,11 @@ pub struct Gauge {
 }
 
 impl Gauge {
+    /// What the peer's host had taken at the last reading.
+    pub fn taken(&self) -> u64 {
+        self.taken
+    }
+
     /// `taken` is called only if something has been sent that was not known to be taken.
     pub fn read(&mut self, sent: u64, taken: impl FnOnce() -> u64) -> Flow {
         if sent == self.taken {

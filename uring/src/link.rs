@@ -52,6 +52,8 @@ pub(crate) struct Link {
     pub(crate) pushes: Transfers,
     pub(crate) pulls: Transfers,
     gauges: [Gauge; 2],
+    /// The bytes of frames that had been sent when bulk data last moved.
+    frames_ahead: u64,
     /// Whether the link is in its transport's list of links with work to do.
     pub(crate) listed: bool,
     /// Why the link is ending.
@@ -75,6 +77,7 @@ impl Link {
             pushes: Transfers::default(),
             pulls: Transfers::default(),
             gauges: Default::default(),
+            frames_ahead: 0,
             listed: false,
             ending: None,
         };
@@ -227,7 +230,12 @@ impl Link {
             gauge.read(sent, || sent.saturating_sub(unacknowledged(socket)))
         };
         let bulk = self.bulk.as_ref().map(|socket| read(bulk, socket, self.pushes.total));
-        read(frames, &self.socket, self.outbox.total).max(bulk.unwrap_or(Flow::Idle))
+        let flow = read(frames, &self.socket, self.outbox.total);
+        if bulk != Some(Flow::Blocked) {
+            self.frames_ahead = self.outbox.total;
+        }
+        // The peer takes bulk data only once it has the frame that announces it.
+        if frames.taken() < self.frames_ahead { flow } else { flow.max(bulk.unwrap_or(Flow::Idle)) }
     }
 
     /// Whether the link has ended, all that had arrived is taken, and the ring has no request of it.

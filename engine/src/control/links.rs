@@ -1,4 +1,4 @@
-//! Setting up a link between two contexts, and trading window keys over it.
+//! Setting up a link between two contexts, and ending it.
 //!
 //! Both ends do the same. Each sends one offer, when its own context asks or the other's offer
 //! comes, so two ends that ask at once simply pair up. With both offers in hand they reach the same
@@ -18,33 +18,31 @@ use crate::{LinkInfo, Peer, Target, Transport};
 pub(super) const CONTEXT_CLOSED: &str = "the context has closed";
 
 const SET_UPS_A_TURN: usize = 8;
-/// More than can be read in the turn between a link's `Ready` and the release of its socket.
-const MOST_EARLY_TRADES: usize = 4096;
 
 pub(super) struct Link {
-    incarnation: u64,
+    pub(super) incarnation: u64,
     pub(super) local: u16,
     remote: u16,
     ours: Option<Ours>,
-    theirs: Option<LinkOffer>,
+    pub(super) theirs: Option<LinkOffer>,
     /// The transport, once both offers are in.
     info: Option<LinkInfo>,
     /// Whether this end opens a TCP link's sockets.
     dials: bool,
     /// The socket for frames, and the one for bulk data.
-    lanes: [Lane; 2],
+    pub(super) lanes: [Lane; 2],
     /// Whether the context has asked for it, and whether it waits for its turn to be set up.
     asked: bool,
     queued: bool,
     /// Whether the context has been given its end.
-    opened: bool,
+    pub(super) opened: bool,
     nic_atomics: bool,
     /// When what the other end owes us is overdue.
     deadline: Option<Duration>,
     /// The trades that the other end has not answered.
     pub(super) trades: usize,
     /// The handles and keys of those that it sent before this end had opened.
-    early_trades: Vec<(u64, u64)>,
+    pub(super) early_trades: Vec<(u64, u64)>,
 }
 
 struct Ours {
@@ -55,11 +53,11 @@ struct Ours {
 }
 
 #[derive(Default)]
-struct Lane {
+pub(super) struct Lane {
     started: bool,
     stream: Option<Stream>,
     /// Whether the other end has said `Ready`.
-    ready: bool,
+    pub(super) ready: bool,
     finished: bool,
 }
 
@@ -482,35 +480,6 @@ impl<N: Network> Control<N> {
         for ticket in late.map(|(&ticket, _)| ticket).collect::<Vec<_>>() {
             self.close_link(ticket, &format!("setting it up took more than {:?}", self.timeout()));
         }
-    }
-
-    pub(super) fn trade(&mut self, ticket: Ticket, handle: u64, key: u64) {
-        if let Some(Link { incarnation, theirs: Some(theirs), trades, .. }) =
-            self.links.get_mut(&ticket)
-        {
-            *trades += 1;
-            let (incarnation, ticket) = (*incarnation, theirs.ticket);
-            self.say(incarnation, &Message::Trade { ticket, handle, key });
-        }
-    }
-
-    pub(super) fn on_trade(&mut self, incarnation: u64, ticket: Ticket, handle: u64, key: u64) {
-        let Some(link) = self.link_of(incarnation, ticket) else { return };
-        // The other end is up once it has said `Ready`, when we may not have taken our socket yet.
-        if !link.opened {
-            link.early_trades.push((handle, key));
-            if link.early_trades.len() > MOST_EARLY_TRADES || !link.lanes[0].ready {
-                self.close_link(ticket, "it traded keys before the link was up");
-            }
-            return;
-        }
-        let (context, theirs) = (link.local, link.theirs.as_ref().expect("it is open").ticket);
-        let terms =
-            lock(&self.shared.desks[usize::from(context)].windows).get_mut(&key).map(|listing| {
-                listing.holders.insert(ticket);
-                listing.terms.clone()
-            });
-        self.say(incarnation, &Message::Traded { ticket: theirs, handle, terms });
     }
 }
 

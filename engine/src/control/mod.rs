@@ -15,6 +15,7 @@ mod session;
 #[cfg(feature = "sim")]
 mod simulated;
 mod thread;
+mod trades;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::net::SocketAddr;

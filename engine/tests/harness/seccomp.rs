@@ -1,5 +1,7 @@
 //! Forbids system calls to the calling thread and those that it starts. Use it in a child process.
 
+use std::sync::Mutex;
+
 use libc::{
     BPF_ABS, BPF_JEQ, BPF_JMP, BPF_K, BPF_LD, BPF_RET, BPF_W, c_long, sock_filter, sock_fprog,
 };
@@ -27,9 +29,10 @@ fn install(calls: &[c_long], for_those: u32, for_others: u32) {
         ]);
     }
     steps.push(step(BPF_RET | BPF_K, for_others, 0));
-    // Freeing it could be a system call.
-    let steps = steps.leak();
+    // Freeing it could be a system call, and a leak would be reported.
+    static KEPT: Mutex<Vec<Vec<sock_filter>>> = Mutex::new(Vec::new());
     let program = sock_fprog { len: steps.len() as u16, filter: steps.as_mut_ptr() };
+    KEPT.lock().unwrap().push(steps);
     // SAFETY: the kernel only reads the program, which outlives the call.
     unsafe {
         assert_eq!(libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1_u64, 0_u64, 0_u64, 0_u64), 0);
