@@ -357,7 +357,9 @@ fn being_told_full_allocates_nothing(fabric: Fabric) {
 fn an_idle_poll_makes_no_system_call(fabric: Fabric) {
     let program = Program::new(|parent| {
         let misbehave: bool = parent.hear();
-        let mut pair = Pair::new(fabric);
+        // Sixteen times in a timeout, a context asks the kernel whether its last traffic got through.
+        let patient = |side| fabric.builder(side).timeout(Duration::from_secs(3600));
+        let mut pair = Pair::open(patient(A), patient(B));
         pair.assert_carries(8);
         pair.assert_carries(LONG);
         pair.recv(Tag(1), 8);
