@@ -88,6 +88,9 @@ fn with_64_kib_of_lockable_memory_tcp_works_and_verbs_says_why_not(fabric: Fabri
     });
 }
 
+/// What an allocator, or AddressSanitizer's, may keep. One left by each of 200 rounds is far more.
+const SPARE_MAPPINGS: usize = 40;
+
 /// What the process holds.
 #[derive(Clone, Copy, Debug)]
 struct Holdings {
@@ -122,7 +125,7 @@ impl Holdings {
         loop {
             let now = Self::now();
             let exact = now.descriptors <= self.descriptors && now.threads <= self.threads;
-            let near = now.mappings <= self.mappings + 8
+            let near = now.mappings <= self.mappings + SPARE_MAPPINGS
                 && now.resident_kib <= self.resident_kib + 8 * KIB;
             if exact && near && now.pinned_kib <= self.pinned_kib {
                 return;

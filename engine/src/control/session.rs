@@ -37,6 +37,8 @@ pub(super) struct Session {
     /// The contexts that know of it.
     pub(super) audience: BTreeSet<u16>,
     heard: Duration,
+    /// When it ends, if the connection that we send on has gone.
+    doomed: Option<Duration>,
     next_beat: Duration,
     beat_every: Duration,
 }
@@ -93,6 +95,7 @@ impl<N: Network> Control<N> {
             wrecks: BTreeMap::new(),
             audience: BTreeSet::new(),
             heard: self.now,
+            doomed: None,
             next_beat: self.now,
             beat_every: Duration::from_millis(them.timeout_ms.into()) / BEATS_A_TIMEOUT,
         });
@@ -205,7 +208,12 @@ impl<N: Network> Control<N> {
                     && session.incoming != Some(id)
                     && reason == super::HUNG_UP =>
             {
-                session.conns.retain(|&other| other != id)
+                if session.conns[0] == id {
+                    // What we said on it may be lost, so the session cannot go on.
+                    session.doomed = Some(self.now + GRACE);
+                } else {
+                    session.conns.retain(|&other| other != id);
+                }
             }
             _ => self.end_session(incarnation, reason),
         }
@@ -276,19 +284,22 @@ impl<N: Network> Control<N> {
             let news = self.farewells.pop_front().expect("it was just seen");
             self.tell(news.context, news.event);
         }
-        let (timeout, mut silent) = (self.timeout(), Vec::new());
+        let (timeout, mut silent, mut doomed) = (self.timeout(), Vec::new(), Vec::new());
         let beat = std::cell::LazyCell::new(|| {
             let polls = self.shared.desks.iter().map(|desk| desk.polls.load(Ordering::Relaxed));
             Message::Heartbeat { polls: polls.collect() }.encode()
         });
         for (&incarnation, session) in &mut self.sessions {
-            if self.now > session.heard + timeout {
+            if session.doomed.is_some_and(|end| end <= self.now) {
+                doomed.push(incarnation);
+            } else if self.now > session.heard + timeout {
                 silent.push(incarnation);
             } else if self.now >= session.next_beat {
                 session.next_beat = self.now + session.beat_every.saturating_sub(super::TICK);
                 self.network.send(session.conns[0], &beat);
             }
         }
+        doomed.into_iter().for_each(|incarnation| self.end_session(incarnation, super::HUNG_UP));
         for incarnation in silent {
             self.say(
                 incarnation,

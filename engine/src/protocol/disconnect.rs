@@ -61,11 +61,11 @@ impl Protocol {
         Ok(request)
     }
 
-    /// A link to a canonical target that is closing, and so holds up its successor.
+    /// The newest link to a canonical target that is closing, and so holds up its successor.
     pub(super) fn closing_link(&self, target: Target) -> Option<LinkId> {
         let closes =
             |&id: &LinkId| self.links[id].target == target && self.links[id].closing.is_some();
-        self.links_of(target.peer).iter().copied().find(closes)
+        self.links_of(target.peer).iter().copied().rfind(closes)
     }
 
     fn begin_closing(&mut self, id: LinkId) {

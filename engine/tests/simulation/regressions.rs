@@ -159,3 +159,15 @@ fn a_peer_that_is_killed_while_both_dial_is_lost_once() {
         );
     }
 }
+
+/// Races too narrow to tell as stories. They hold for as long as the generator plays these seeds alike.
+#[test]
+fn seeds_that_once_failed_pass() {
+    let seeds = [
+        (77971, "a disconnect waits for the newest link, though an older one is still closing"),
+        (80914, "crossed dials end or link, though one is given up after it was admitted"),
+    ];
+    for (seed, promise) in seeds {
+        assert_eq!(crate::seeds::play(seed, false).failure, None, "{promise}");
+    }
+}
