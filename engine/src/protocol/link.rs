@@ -9,7 +9,7 @@ use super::credit::Account;
 use super::disconnect::Closing;
 use super::fence::{Mark, Share};
 use super::watch::Stall;
-use super::wire::{Frame, Note};
+use super::wire::{Frame, Note, Place};
 use crate::error::Cause;
 use crate::mailbox::Ticket;
 use crate::wires::{Wire, Wires};
@@ -66,7 +66,7 @@ pub(super) enum Intake {
 /// What follows a peer's bulk write.
 pub(super) struct Landing {
     pub(super) op: u64,
-    pub(super) key: u64,
+    pub(super) place: Place,
     pub(super) note: Option<Note>,
 }
 

@@ -117,7 +117,7 @@ impl Protocol {
             return Err("a short write in the bulk stream");
         }
         let to = self.part_for(id, place, Rights::WRITE, len)?;
-        self.links[id].landings.push_back(Landing { op, key: place.key, note });
+        self.links[id].landings.push_back(Landing { op, place, note });
         self.expect(id, Intake::Write(to));
         Ok(())
     }
@@ -181,8 +181,8 @@ impl Protocol {
         let link = &mut self.links[id];
         link.serving -= 1;
         let landing = if write { link.landings.pop_front() } else { None };
-        if let Some(Landing { op, key, note }) = landing.filter(|_| done) {
-            match note.map_or(Ok(()), |note| self.on_note(id, key, note)) {
+        if let Some(Landing { op, place, note }) = landing.filter(|_| done) {
+            match note.map_or(Ok(()), |note| self.on_note(id, place.key, note)) {
                 Ok(()) => self.owe(id, Reply::Frame(Frame::Done { op, failed: false })),
                 Err(violation) => self.violated(id, violation),
             }

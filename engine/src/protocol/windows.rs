@@ -315,14 +315,25 @@ impl Protocol {
 
     /// The origin on a link has answered its oldest revocation.
     pub(super) fn on_released(&mut self, id: LinkId, key: u64) -> Result<(), Violation> {
-        if self.links[id].landings.iter().any(|landing| landing.key == key) {
-            return Err("the release of a window that it is still writing");
+        let Some(served) = self.served.get_mut(&key) else { return Ok(()) };
+        let mut changes = served.changes.iter_mut();
+        let Some(change) = changes.find(|change| change.holders.contains(&id)) else {
+            return Ok(());
+        };
+        // A handle that was attached since has the new terms, and may be writing under them.
+        let takes = |at: u64| match change.loss {
+            Loss::Window => true,
+            Loss::Region { offset } => served
+                .regions
+                .iter()
+                .any(|region| region.part.offset == offset && region.part.holds(at, 1)),
+            Loss::Counters => false,
+        };
+        if self.links[id].landings.iter().any(|it| it.place.key == key && takes(it.place.offset)) {
+            return Err("the release of memory that it is still writing");
         }
-        let changes = self.served.get_mut(&key).into_iter().flat_map(|served| &mut served.changes);
-        if let Some(change) = changes.into_iter().find(|change| change.holders.contains(&id)) {
-            change.holders.retain(|&holder| holder != id);
-            self.finish_changes(key);
-        }
+        change.holders.retain(|&holder| holder != id);
+        self.finish_changes(key);
         Ok(())
     }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use weftline::sim::{Host, Nic, Simulation};
 use weftline::{
     Completion, Context, Endpoint, ErrorKind, Event, Filter, Peer, Ranges, Request, Rights,
+    WindowOptions,
 };
 
 const TIMEOUT: Duration = Duration::from_millis(300);
@@ -169,5 +170,31 @@ fn seeds_that_once_failed_pass() {
     ];
     for (seed, promise) in seeds {
         assert_eq!(crate::seeds::play(seed, false).failure, None, "{promise}");
+    }
+}
+
+#[test]
+fn a_new_handle_may_write_while_an_old_one_is_released() {
+    for seed in 0..20 {
+        let sim = Simulation::new(seed);
+        let (mut a, mut b) = (open(&sim.host()), open(&sim.host()));
+        let (peer, len) = (handle(&a, &b), 1 << 20);
+        let window = b.allocate_window(len, WindowOptions::new(Rights::ALL).counters(1)).unwrap();
+        let old = a.attach(peer, &window.key()).unwrap();
+        let read = a.read(old, 0, vec![0; len / 4]).post().unwrap();
+        sim.advance(TIMEOUT / 10);
+        (0..50).for_each(|_| _ = a.poll());
+
+        b.resize_counters(&window, 0).unwrap();
+        sim.advance(TIMEOUT / 10);
+        (0..50).for_each(|_| _ = a.poll());
+        let new = a.attach(peer, &window.key()).unwrap();
+        let write = a.write(new, 0, vec![0; len]).post().unwrap();
+        while a.poll() < 2 {
+            b.poll();
+        }
+        for request in [read, write] {
+            wait(&mut a, request).result.unwrap();
+        }
     }
 }
