@@ -140,7 +140,11 @@ impl<'a> Worker<'a> {
     /// Polls for `delay`, if there is one, and takes nothing. That is no stall, however long.
     #[inline]
     pub fn dawdle(&mut self, delay: Option<Duration>) -> Result<()> {
-        let Some(delay) = delay else { return Ok(()) };
+        delay.map_or(Ok(()), |delay| self.poll_for(delay))
+    }
+
+    #[cold]
+    fn poll_for(&mut self, delay: Duration) -> Result<()> {
         let start = Instant::now();
         loop {
             self.progressed();

@@ -286,6 +286,14 @@ impl Wires {
         if let Some(rc) = &mut self.rc {
             rc.poll(&mut sink);
         }
+        self.poll_streams(protocol);
+    }
+
+    /// For use while mail is being read, when a native link may have packets though it is not
+    /// attached yet. Polling would throw those away.
+    #[inline(always)]
+    pub(crate) fn poll_streams(&mut self, protocol: &mut Protocol) {
+        let mut sink = Courier { protocol, loans: &mut self.loans, platform: &self.platform };
         if let Some(tcp) = &mut self.tcp {
             tcp.poll(&mut sink);
         }

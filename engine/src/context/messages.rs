@@ -188,13 +188,19 @@ impl RecvOp<'_> {
     }
 
     /// Posts the receive. If a message is waiting for it, the completion may be ready at once.
-    #[inline]
+    #[inline(always)]
     pub fn post(self) -> Result<Request, Refused> {
+        if let Some(timeout) = self.timeout {
+            return self.post_within(timeout);
+        }
+        let Context { protocol, wires, .. } = self.context;
+        protocol.receive(wires, self.wanted, self.buffer.0, self.user)
+    }
+
+    fn post_within(self, timeout: Duration) -> Result<Request, Refused> {
         let Context { protocol, wires, .. } = self.context;
         let request = protocol.receive(wires, self.wanted, self.buffer.0, self.user)?;
-        if let Some(timeout) = self.timeout {
-            protocol.set_deadline(request, wires.now().saturating_add(timeout));
-        }
+        protocol.set_deadline(request, wires.now().saturating_add(timeout));
         Ok(request)
     }
 }

@@ -52,7 +52,7 @@ impl Protocol {
             if !links.any(|it| it.target == target && it.is_ending() && !it.wire.is_native()) {
                 return;
             }
-            wires.poll(self);
+            wires.poll_streams(self);
             self.send_listed(wires, false);
         }
     }

@@ -19,11 +19,18 @@ struct Shape {
     sourced: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, Eq)]
 struct Key {
     shape: Shape,
     tag: u64,
     source: Option<Peer>,
+}
+
+impl PartialEq for Key {
+    #[inline(always)]
+    fn eq(&self, other: &Self) -> bool {
+        self.tag == other.tag && self.shape == other.shape && self.source == other.source
+    }
 }
 
 impl std::hash::Hash for Key {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use weftline::sim::{Host, Nic, Simulation};
 use weftline::{
     Completion, Context, Endpoint, ErrorKind, Event, Filter, Peer, Ranges, Request, Rights,
-    WindowOptions,
+    Transport, WindowOptions,
 };
 
 const TIMEOUT: Duration = Duration::from_millis(300);
@@ -197,4 +197,26 @@ fn a_new_handle_may_write_while_an_old_one_is_released() {
             wait(&mut a, request).result.unwrap();
         }
     }
+}
+
+#[test]
+fn draining_a_lost_stream_drops_nothing_of_the_native_link_that_follows_it() {
+    let sim = Simulation::new(0);
+    let (here, there) = (sim.rdma_host(), sim.rdma_host());
+    let (mut a, mut b) = (open(&here), open(&there));
+    let peer = handle(&a, &b);
+    here.set_port(false);
+    assert_eq!(a.connect(peer).unwrap().transport, Transport::Tcp);
+    b.poll();
+
+    here.set_port(true);
+    sim.reset(&here, &there);
+    while a.link(peer).is_ok() {
+        a.poll();
+    }
+    assert_eq!(a.connect(peer).unwrap().transport, Transport::Verbs);
+    let send = a.send(peer, vec![7]).post().unwrap();
+    wait(&mut a, send).result.unwrap();
+    let receive = b.recv(Filter::untagged(), vec![0]).post().unwrap();
+    assert_eq!(wait(&mut b, receive).data(), [7]);
 }
