@@ -1,5 +1,7 @@
 //! The receives that stay posted for a test's messages.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 use weftline::{Buffer, Completion, ErrorKind, Filter, Request};
 
@@ -34,7 +36,7 @@ impl Inbox {
     }
 
     /// Checks a received message, and posts its buffer again.
-    #[inline]
+    #[inline(always)]
     pub fn recycle(&mut self, worker: &mut Worker, done: Completion) -> Result<()> {
         done.result?;
         ensure!(done.len == self.size, "a message of {} bytes came, not {}", done.len, self.size);
@@ -47,6 +49,19 @@ impl Inbox {
         *posted = (worker.context.recv(self.filter, buffer).user(done.user).post()?, next);
         self.received += 1;
         Ok(())
+    }
+
+    /// The same, after a delay. It is kept apart so that the usual path holds no completion across a call.
+    #[cold]
+    #[inline(never)]
+    pub fn recycle_late(
+        &mut self,
+        worker: &mut Worker,
+        done: Completion,
+        delay: Option<Duration>,
+    ) -> Result<()> {
+        worker.dawdle(delay)?;
+        self.recycle(worker, done)
     }
 
     /// Takes the receives back.

@@ -46,8 +46,9 @@ pub fn server(worker: &mut Worker, step: &Step) -> Result<()> {
         while let Some(done) = worker.context.take_rx() {
             if questions.owns(&done) {
                 awaited = Some(questions.read(worker, done)?);
+            } else if delay.is_some() {
+                inbox.recycle_late(worker, done, delay)?;
             } else {
-                worker.dawdle(delay)?;
                 inbox.recycle(worker, done)?;
             }
         }
