@@ -9,11 +9,13 @@
 
 mod flow;
 pub mod frame;
+mod port;
 mod work;
 
 use std::time::Duration;
 
 pub use flow::{Flow, Gauge};
+pub use port::Port;
 pub use work::{Action, Outcome, Remote, Segment, Work, racy_copy};
 
 /// A link's index in its context. The protocol chooses it, and may use it again after
