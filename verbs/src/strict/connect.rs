@@ -2,14 +2,13 @@
 
 use std::ffi::c_int;
 
-use super::queues::{FIRST_NUMBER, Pair};
+use super::queues::FIRST_NUMBER;
 use super::state::{Answer, Id, State, require};
 use super::table::Object;
 use super::{Atomics, Nic};
 use crate::sys::{self, *};
 
-const QPS_RESET: u32 = 0;
-const MOST_24_BITS: u32 = 0xff_ffff;
+pub(super) const MOST_24_BITS: u32 = 0xff_ffff;
 const TO_INIT: u32 = QP_PKEY_INDEX | QP_PORT | QP_ACCESS_FLAGS;
 const TO_RTR: u32 =
     QP_AV | QP_PATH_MTU | QP_DEST_QPN | QP_RQ_PSN | QP_MAX_DEST_RD_ATOMIC | QP_MIN_RNR_TIMER;
@@ -18,6 +17,9 @@ const TO_RTS: u32 = QP_SQ_PSN | QP_TIMEOUT | QP_RETRY_CNT | QP_RNR_RETRY | QP_MA
 pub(super) extern "C" fn modify_qp(qp: &Object<sys::Qp>, new: &QpAttr, mask: u32) -> c_int {
     qp.call("modify_qp", |state| {
         let pair = state.pairs.get(qp.id)?;
+        if pair.is_datagram {
+            return state.modify_datagram_pair(qp.id, new, mask);
+        }
         let (nic, attr) = (state.nics[pair.device], &mut pair.attr);
         let needed = match (attr.qp_state, new.qp_state) {
             (QPS_RESET, QPS_INIT) => Some(TO_INIT),
@@ -64,11 +66,16 @@ pub(super) extern "C" fn modify_qp(qp: &Object<sys::Qp>, new: &QpAttr, mask: u32
 }
 
 fn check_path(nic: &Nic, device: usize, new: &QpAttr) -> Answer {
-    let AhAttr { grh, is_global, port_num, dlid, .. } = new.ah_attr;
     require!(new.rq_psn.max(new.dest_qp_num) <= MOST_24_BITS, "a number has over 24 bits");
     require!((1..=nic.mtu_code()).contains(&new.path_mtu), "the MTU is beyond the port's");
     require!(new.max_dest_rd_atomic <= nic.max_rd_atomic, "max_dest_rd_atomic is too high");
-    require!(port_num == 1 && new.min_rnr_timer < 32, "the port or the timer is wrong");
+    require!(new.min_rnr_timer < 32, "the timer is wrong");
+    check_address(nic, device, &new.ah_attr)
+}
+
+pub(super) fn check_address(nic: &Nic, device: usize, path: &AhAttr) -> Answer {
+    let AhAttr { grh, is_global, port_num, dlid, .. } = *path;
+    require!(port_num == 1, "the port is wrong");
     require!(!nic.infiniband || dlid != 0, "InfiniBand routes by LID");
     require!(nic.infiniband || is_global != 0, "RoCE needs a global route");
     require!(
@@ -87,8 +94,8 @@ impl State {
         let Some(theirs) = self.pairs.find(other).filter(|theirs| {
             matches!(theirs.attr.qp_state, QPS_RTR | QPS_RTS)
                 && theirs.attr.dest_qp_num == ours.number
-                && self.routes(ours, theirs.device)
-                && self.routes(theirs, ours.device)
+                && self.routes(ours.device, &ours.attr.ah_attr, theirs.device)
+                && self.routes(theirs.device, &theirs.attr.ah_attr, ours.device)
         }) else {
             return Ok(None);
         };
@@ -103,22 +110,22 @@ impl State {
         Ok(Some(other))
     }
 
-    fn routes(&self, from: &Pair, device: usize) -> bool {
-        let (source, target, path) =
-            (&self.nics[from.device], &self.nics[device], &from.attr.ah_attr);
+    /// Whether a packet that device `from` sends along `path` gets to `device`.
+    pub(super) fn routes(&self, from: usize, path: &AhAttr, device: usize) -> bool {
+        let (source, target) = (&self.nics[from], &self.nics[device]);
         let gid = |index: u8| target.gid(device, index.into()).map(|(raw, _)| raw);
         let addressed = if source.infiniband {
             path.dlid == target.lid(device)
                 && (path.is_global == 0 || gid(0) == Some(path.grh.dgid.raw))
-        } else if device == from.device {
+        } else if device == from {
             // It turns round in the NIC, whatever the switch routes.
             gid(path.grh.sgid_index) == Some(path.grh.dgid.raw)
         } else {
             path.grh.sgid_index == Nic::ROUTED_GID
                 && gid(Nic::ROUTED_GID) == Some(path.grh.dgid.raw)
         };
-        let cut = self.cuts.contains(&(from.device.min(device), from.device.max(device)));
-        addressed && source.active && !(self.dropping || cut || self.silent.contains(&from.device))
+        let cut = self.cuts.contains(&(from.min(device), from.max(device)));
+        addressed && source.active && !(self.dropping || cut || self.silent.contains(&from))
     }
 
     /// Moves a queue pair to the error state. Its requests are flushed by later steps.

@@ -188,6 +188,7 @@ pub(super) extern "C" fn dealloc_pd(pd: &Object<sys::Pd>) -> c_int {
         state.check_unused(
             state.regions.any(|region| region.domain == pd.id)
                 || state.pairs.any(|pair| pair.domain == pd.id)
+                || state.address_handles.any(|handle| handle.domain == pd.id)
                 || state.receive_queues.any(|queue| queue.domain == pd.id)
                 || state.domains.iter().any(|(id, domain)| id != pd.id && domain.root == pd.id),
         )?;

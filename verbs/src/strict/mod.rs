@@ -1,8 +1,8 @@
 //! A strict NIC for tests: libibverbs in memory, behind the same table of functions.
 //!
 //! Soft-RoCE forgives what hardware does not. This takes every liberty that the specification
-//! allows a NIC, and records each rule that its user breaks. It has RC queue pairs on shared
-//! receive queues, and reaches only this process.
+//! allows a NIC, and records each rule that its user breaks. It has RC and UD queue pairs on
+//! shared receive queues, and reaches only this process.
 //!
 //! | file | its job |
 //! |---|---|
@@ -11,8 +11,10 @@
 //! | `state` | What one network knows. |
 //! | `devices`, `memory`, `queues`, `connect`, `posting` | The verbs, with their checks. |
 //! | `wire` | What the NICs do with requests, late and out of order. |
+//! | `datagrams` | UD queue pairs, address handles, and packets that are lost, repeated or late. |
 
 mod connect;
+mod datagrams;
 mod devices;
 mod memory;
 mod model;

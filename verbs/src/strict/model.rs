@@ -48,6 +48,12 @@ pub struct Nic {
     pub max_msg_sz: u32,
     /// The most bytes inline, which no query reveals.
     pub max_inline: u32,
+    /// The percentage of the datagrams that it sends which are lost.
+    pub loss: u8,
+    /// The percentage that arrive again, up to 64 steps after they were sent.
+    pub duplication: u8,
+    /// The percentage that are held for up to 64 steps, while later ones pass.
+    pub reordering: u8,
 }
 
 impl Default for Nic {
@@ -67,6 +73,9 @@ impl Default for Nic {
             max_rd_atomic: 2,
             max_msg_sz: 64 << 10,
             max_inline: 96,
+            loss: 0,
+            duplication: 0,
+            reordering: 0,
         }
     }
 }

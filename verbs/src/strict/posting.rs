@@ -68,6 +68,7 @@ pub(super) extern "C" fn post_srq_recv(
 impl State {
     fn take_send(&mut self, id: Id, wr: &sys::SendWr) -> Answer {
         let due = self.steps + 1 + u64::from(self.random() % 3);
+        let envelope = self.address(id, wr)?;
         let pair = self.pairs.get(id)?;
         let (nic, cap) = (&self.nics[pair.device], pair.attr.cap);
         require!(matches!(pair.attr.qp_state, sys::QPS_RTS | sys::QPS_ERR), "it is not connected");
@@ -80,6 +81,7 @@ impl State {
         let pieces = unsafe { pieces(wr.sg_list, wr.num_sge, cap.max_send_sge) }?;
         let len = pieces.iter().map(|piece| u64::from(piece.length)).sum::<u64>();
         require!(len <= nic.max_msg_sz.into(), "{len} bytes are beyond max_msg_sz");
+        require!(envelope.is_none() || len <= nic.mtu.into(), "{len} bytes are beyond the MTU");
         let (fetches, is_atomic) = (wr.opcode >= sys::WR_RDMA_READ, wr.opcode > sys::WR_RDMA_READ);
         // SAFETY: both members are plain integers, and the opcode says which was filled.
         let remote = unsafe {
@@ -113,6 +115,7 @@ impl State {
             len: len as u32,
             pieces,
             inline,
+            envelope,
             stage: Stage::Queued,
             due,
             found_no_receive: false,

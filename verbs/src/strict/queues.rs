@@ -46,6 +46,7 @@ pub(super) struct Pair {
     pub(super) send_cq: Id,
     pub(super) recv_cq: Id,
     pub(super) srq: Id,
+    pub(super) is_datagram: bool,
     pub(super) signals_all: bool,
     /// Its state, its capacities, and everything that has been set.
     pub(super) attr: sys::QpAttr,
@@ -161,10 +162,10 @@ pub(super) extern "C" fn create_qp(pd: &Object<sys::Pd>, init: &Init<'_>) -> Mad
     pd.make("create_qp", |state| {
         let context = state.domains.get(pd.id)?.context;
         let (nic, cap) = (state.nic(context)?, init.cap);
-        let (Some(send_cq), Some(recv_cq), Some(srq), sys::QPT_RC) =
+        let (Some(send_cq), Some(recv_cq), Some(srq), sys::QPT_RC | sys::QPT_UD) =
             (init.send_cq, init.recv_cq, init.srq, init.qp_type)
         else {
-            return Err(Refusal::Broken("it must be RC, on a shared receive queue".into()));
+            return Err(Refusal::Broken("it must be RC or UD, on a shared receive queue".into()));
         };
         state.receive_queues.get(srq.id)?;
         for cq in [send_cq, recv_cq] {
@@ -188,6 +189,7 @@ pub(super) extern "C" fn create_qp(pd: &Object<sys::Pd>, init: &Init<'_>) -> Mad
             send_cq: send_cq.id,
             recv_cq: recv_cq.id,
             srq: srq.id,
+            is_datagram: init.qp_type == sys::QPT_UD,
             signals_all: init.sq_sig_all != 0,
             attr: sys::QpAttr { cap, ..Default::default() },
             ..Default::default()

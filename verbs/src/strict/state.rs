@@ -6,6 +6,7 @@ use std::fs::File;
 use std::io::{Read, Write};
 use std::time::Duration;
 
+use super::datagrams::{AddressHandle, Packet};
 use super::memory::{Region, Store};
 use super::queues::{CompletionQueue, Pair, ReceiveQueue};
 use super::{Nic, sys};
@@ -47,6 +48,10 @@ pub struct Counts {
     pub revoked_keys: usize,
     /// Dma-bufs registered.
     pub dma_bufs: usize,
+    /// Datagrams sent.
+    pub datagrams: usize,
+    /// Datagrams, and copies of them, that no receive took.
+    pub datagrams_dropped: usize,
 }
 
 /// Counts that tell a simulation what needs its attention.
@@ -54,7 +59,7 @@ pub struct Counts {
 pub struct Activity {
     /// Send requests posted.
     pub posts: u64,
-    /// Send requests carried out, signalled or not.
+    /// Send requests carried out, signalled or not, and steps in which a datagram was on its way.
     pub carried: u64,
     /// Asynchronous events raised.
     pub events: u64,
@@ -154,6 +159,9 @@ pub(super) struct State {
     pub(super) completion_queues: Table<CompletionQueue>,
     pub(super) receive_queues: Table<ReceiveQueue>,
     pub(super) pairs: Table<Pair>,
+    pub(super) address_handles: Table<AddressHandle>,
+    /// Datagrams on their way, each with the step at which it arrives.
+    pub(super) delayed: Vec<(u64, Packet)>,
     pub(super) device_lists: usize,
     /// The elements of events that have been read and not acknowledged.
     pub(super) unacknowledged: Vec<usize>,
@@ -271,6 +279,7 @@ impl State {
             ("completion queue", self.completion_queues.iter().count()),
             ("shared receive queue", self.receive_queues.iter().count()),
             ("queue pair", self.pairs.iter().count()),
+            ("address handle", self.address_handles.iter().count()),
             ("unacknowledged event", self.unacknowledged.len()),
         ];
         all.into_iter().filter(|&(_, count)| count > 0).collect()

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use super::state::{Answer, Id, State};
-use super::{Network, connect, devices, memory, posting, queues};
+use super::{Network, connect, datagrams, devices, memory, posting, queues};
 use crate::{Library, sys};
 
 /// The verbs that [`Network::fail`] can make fail.
@@ -154,6 +154,8 @@ pub(super) fn library() -> Library {
         ibv_create_qp: entry!(queues::create_qp),
         ibv_modify_qp: entry!(connect::modify_qp),
         ibv_destroy_qp: entry!(queues::destroy_qp),
+        ibv_create_ah: entry!(datagrams::create_ah),
+        ibv_destroy_ah: entry!(datagrams::destroy_ah),
         ibv_wc_status_str: posting::wc_status_str,
         _ibv_query_gid_ex: entry!(devices::query_gid_ex),
         ibv_is_fork_initialized: None,

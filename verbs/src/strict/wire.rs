@@ -7,6 +7,7 @@
 
 use std::time::Duration;
 
+use super::datagrams::Envelope;
 use super::memory::{Denial, LOCAL_KEY, Place, REMOTE_KEY, Store};
 use super::queues::Entry;
 use super::state::{Id, State};
@@ -43,6 +44,7 @@ pub(super) struct Request {
     pub(super) len: u32,
     pub(super) pieces: Vec<sys::Sge>,
     pub(super) inline: Option<Vec<u8>>,
+    pub(super) envelope: Option<Envelope>,
     pub(super) stage: Stage,
     /// The step at which its next stage may begin.
     pub(super) due: u64,
@@ -50,17 +52,18 @@ pub(super) struct Request {
 }
 
 /// Why a request did not succeed in this step.
-enum Setback {
+pub(super) enum Setback {
     Wait,
     Fail(u32),
 }
 
-type Attempt<T = ()> = Result<T, Setback>;
+pub(super) type Attempt<T = ()> = Result<T, Setback>;
 
 impl State {
     pub(super) fn step(&mut self) {
         self.steps += 1;
         self.finish_atomic();
+        self.carry_delayed();
         if self.busy.is_empty() {
             return;
         }
@@ -128,7 +131,10 @@ impl State {
                     request.due = self.steps + 4 + u64::from(self.random() % 12);
                     Err(Setback::Wait)
                 }
-                Stage::Queued => self.transmit(id, request),
+                Stage::Queued => match request.envelope {
+                    Some(envelope) => self.emit(id, request, envelope),
+                    None => self.transmit(id, request),
+                },
                 Stage::Started if due && earlier[kind] == 0 => self.fetch(id, request),
                 Stage::Started => Err(Setback::Wait),
             };
@@ -216,11 +222,7 @@ impl State {
             let for_ever = self.pairs[id].attr.rnr_retry == FOR_EVER;
             return Err(if for_ever { Setback::Wait } else { Setback::Fail(NOT_READY_ERROR) });
         }
-        let mut bytes = Vec::new();
-        match request.inline.take() {
-            Some(inline) => bytes = inline,
-            None => self.local(id, request, 0)?.iter().for_each(|it| it.append_to(&mut bytes)),
-        }
+        let bytes = self.gather(id, request)?;
         if request.opcode >= sys::WR_SEND {
             return self.receive(target, request, &bytes);
         }
@@ -230,7 +232,17 @@ impl State {
         if takes_receive { self.receive(target, request, &[]) } else { Ok(()) }
     }
 
-    fn receive(&mut self, target: Id, request: &Request, bytes: &[u8]) -> Attempt {
+    /// Reads the source of a send or a write.
+    pub(super) fn gather(&mut self, id: Id, request: &mut Request) -> Attempt<Vec<u8>> {
+        let mut bytes = Vec::new();
+        match request.inline.take() {
+            Some(inline) => bytes = inline,
+            None => self.local(id, request, 0)?.iter().for_each(|it| it.append_to(&mut bytes)),
+        }
+        Ok(bytes)
+    }
+
+    pub(super) fn receive(&mut self, target: Id, request: &Request, bytes: &[u8]) -> Attempt {
         self.land(target);
         let pair = &self.pairs[target];
         let (cq, number, queue) = (pair.recv_cq, pair.number, &mut self.receive_queues[pair.srq]);
@@ -260,6 +272,9 @@ impl State {
             (completion.byte_len, completion.wc_flags) = (request.len, 0);
             if request.opcode != sys::WR_SEND {
                 (completion.imm_data, completion.wc_flags) = (request.immediate, sys::WC_WITH_IMM);
+            }
+            if let Some(envelope) = request.envelope {
+                envelope.stamp(&mut completion);
             }
         }
         self.report(cq, Entry { completion, pair: target, frees: None });
