@@ -8,6 +8,7 @@ use crate::error::{created, status};
 use crate::inventory::Handle;
 use crate::route::Class;
 use crate::sys::{self, Library};
+use crate::ud::AddressHandles;
 use crate::{Error, Port};
 
 /// What the user has fixed. The rest is chosen.
@@ -83,6 +84,7 @@ pub struct Device {
     pub(crate) alarms: AtomicU32,
     /// Why nothing on the device works any more.
     pub(crate) broken: OnceLock<&'static str>,
+    pub(crate) address_handles: AddressHandles,
 
     pub(crate) handle: Handle,
 }
@@ -113,8 +115,9 @@ impl Device {
         // SAFETY: the context is open.
         let pd = created(unsafe { (library.ibv_alloc_pd)(handle.context) })
             .map_err(handle.failed("make a protection domain"))?;
-        let (alarms, broken) = Default::default();
-        Ok(Arc::new(Self { pd, port, gid_index: choice.gid_index, alarms, broken, handle }))
+        let (alarms, broken, address_handles) = Default::default();
+        let gid_index = choice.gid_index;
+        Ok(Arc::new(Self { pd, port, gid_index, alarms, broken, address_handles, handle }))
     }
 
     /// The port, as it was when opened.

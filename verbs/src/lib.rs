@@ -3,6 +3,9 @@
 //! An endpoint opens one [`Device`]. Each of its contexts opens an [`Rc`] on its own thread, with
 //! one completion queue and one shared receive queue. The control thread chooses a [`Route`] to a
 //! peer, checks it with a [`Probe`], and makes a [`QueuePair`] for each link.
+//!
+//! A context may also have a [`Ud`]: one datagram queue pair, with queues of its own, that reaches
+//! any peer whose [`UdOffer`] has been made into a [`UdAddress`].
 
 mod beacon;
 mod device;
@@ -18,6 +21,7 @@ mod route;
 #[cfg(any(test, feature = "strict-nic"))]
 pub mod strict;
 mod sys;
+mod ud;
 
 pub use device::{Choice, Device};
 pub use error::Error;
@@ -30,3 +34,4 @@ pub use rc::Rc;
 pub use region::{Access, Region};
 pub use route::{Paths, Route};
 pub use sys::Library;
+pub use ud::{Ud, UdAddress, UdName, UdOffer};

@@ -11,7 +11,7 @@ use crate::{Error, Queues, Route, sys};
 
 const SEND_DEPTH: i32 = 256;
 /// The largest inline size cannot be queried, so these are tried in turn.
-const INLINE_SIZES: [u32; 4] = [512, 256, 96, 0];
+pub(crate) const INLINE_SIZES: [u32; 4] = [512, 256, 96, 0];
 /// 4.096 µs × 2^16 is about a quarter of a second.
 const ACK_TIMEOUT: u8 = 16;
 /// Seven means "for ever" to Soft-RoCE.

@@ -22,8 +22,8 @@ pub struct Queues {
     pub(crate) device: Arc<Device>,
 }
 
-// SAFETY: making and destroying queue pairs is thread-safe. Only the `Rc` or `Probe` that made the
-// queues posts to them or polls them, through `&mut self`.
+// SAFETY: making and destroying queue pairs is thread-safe. Only the `Rc`, `Ud` or `Probe` that
+// made the queues posts to them or polls them, through `&mut self`.
 unsafe impl Send for Queues {}
 // SAFETY: as above.
 unsafe impl Sync for Queues {}

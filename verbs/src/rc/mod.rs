@@ -7,7 +7,7 @@
 
 mod link;
 mod request;
-mod slots;
+pub(crate) mod slots;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering;

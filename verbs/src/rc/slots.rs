@@ -13,22 +13,23 @@ use crate::{Access, Device, Error, Queues, Region, sys};
 /// The longest packet.
 pub(super) const SLOT_LEN: usize = PREFIX_LEN + MAX_LEN;
 /// Marks the name of a receive request. A failed completion has no opcode to tell it by.
-pub(super) const RECEIVE: u64 = 1 << 63;
+pub(crate) const RECEIVE: u64 = 1 << 63;
 const CHAIN: usize = 16;
 
-pub(super) type Slot = u16;
+pub(crate) type Slot = u16;
 
-pub(super) struct Slots {
+pub(crate) struct Slots {
     region: Region,
     memory: ManuallyDrop<NodeMemory>,
     base: *mut u8,
-    pub(super) key: u32,
+    slot_len: usize,
+    pub(crate) key: u32,
     /// Free send buffers. The last freed is the next used, while it is still in the cache.
     pub(super) free: Vec<Slot>,
     /// The most of them that one link may hold, so that a stalled link cannot stop the others.
     pub(super) most_a_link: usize,
     /// Receive buffers that are not in the receive queue.
-    pub(super) spent: Vec<Slot>,
+    pub(crate) spent: Vec<Slot>,
 }
 
 impl Slots {
@@ -38,7 +39,17 @@ impl Slots {
         receives: usize,
         sends: usize,
     ) -> Result<Self, Error> {
-        let memory = NodeMemory::allocate((receives + sends) * SLOT_LEN, node)?;
+        Self::with_len(device, node, receives, sends, SLOT_LEN)
+    }
+
+    pub(crate) fn with_len(
+        device: &Arc<Device>,
+        node: Option<usize>,
+        receives: usize,
+        sends: usize,
+        slot_len: usize,
+    ) -> Result<Self, Error> {
+        let memory = NodeMemory::allocate((receives + sends) * slot_len, node)?;
         let (base, access) = (memory.as_ptr(), Access { local_write: true, ..Access::default() });
         // SAFETY: peers are given no access.
         let region = unsafe { Region::new(device, base, memory.len(), access) }?;
@@ -47,6 +58,7 @@ impl Slots {
             region,
             memory: ManuallyDrop::new(memory),
             base,
+            slot_len,
             free: (receives..receives + sends).rev().map(|slot| slot as Slot).collect(),
             most_a_link: sends / 2,
             spent: (0..receives as Slot).collect(),
@@ -54,19 +66,19 @@ impl Slots {
     }
 
     #[inline]
-    pub(super) fn start(&self, slot: Slot) -> *mut u8 {
-        self.base.wrapping_add(usize::from(slot) * SLOT_LEN)
+    pub(crate) fn start(&self, slot: Slot) -> *mut u8 {
+        self.base.wrapping_add(usize::from(slot) * self.slot_len)
     }
 
     /// Gives every spent buffer back to the receive queue.
-    pub(super) fn refill(&mut self, queues: &Queues) -> std::io::Result<()> {
+    pub(crate) fn refill(&mut self, queues: &Queues) -> std::io::Result<()> {
         let mut pieces = [sys::Sge::default(); CHAIN];
         let mut requests = [sys::RecvWr::default(); CHAIN];
         let (pieces, requests) = (pieces.as_mut_ptr(), requests.as_mut_ptr());
         while !self.spent.is_empty() {
             let count = self.spent.len().min(CHAIN);
             for (index, &slot) in self.spent.iter().rev().take(count).enumerate() {
-                let (addr, length) = (self.start(slot) as u64, SLOT_LEN as u32);
+                let (addr, length) = (self.start(slot) as u64, self.slot_len as u32);
                 // SAFETY: `index` is below `CHAIN`.
                 unsafe {
                     *pieces.add(index) = sys::Sge { addr, length, lkey: self.key };

@@ -43,6 +43,7 @@ check! {
     AsyncEvent == ibv_async_event { element, event_type }
     GlobalRoute == ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class }
     AhAttr == ibv_ah_attr { grh, dlid, sl, src_path_bits, static_rate, is_global, port_num }
+    Ah == ibv_ah { context, pd, handle }
     SrqAttr == ibv_srq_attr { max_wr, max_sge, srq_limit }
     SrqInitAttr == ibv_srq_init_attr { srq_context, attr }
     QpCap == ibv_qp_cap { max_send_wr, max_recv_wr, max_send_sge, max_recv_sge, max_inline_data }
@@ -56,7 +57,8 @@ check! {
     Sge == ibv_sge { addr, length, lkey }
     RdmaWr == ibv_send_wr__bindgen_ty_2__bindgen_ty_1 { remote_addr, rkey }
     AtomicWr == ibv_send_wr__bindgen_ty_2__bindgen_ty_2 { remote_addr, compare_add, swap, rkey }
-    Wr == ibv_send_wr__bindgen_ty_2 { rdma, atomic }
+    UdWr == ibv_send_wr__bindgen_ty_2__bindgen_ty_3 { ah, remote_qpn, remote_qkey }
+    Wr == ibv_send_wr__bindgen_ty_2 { rdma, atomic, ud }
     SendWr == ibv_send_wr {
         wr_id, next, sg_list, num_sge, opcode, send_flags, imm_data as __bindgen_anon_1, wr
     }
@@ -87,6 +89,8 @@ same! {
     ACCESS_REMOTE_ATOMIC = access::IBV_ACCESS_REMOTE_ATOMIC.0,
     ATOMIC_NONE = c::IBV_ATOMIC_NONE,
     QPT_RC = c::ibv_qp_type::IBV_QPT_RC,
+    QPT_UD = c::ibv_qp_type::IBV_QPT_UD,
+    QPS_RESET = state::IBV_QPS_RESET,
     QPS_INIT = state::IBV_QPS_INIT,
     QPS_RTR = state::IBV_QPS_RTR,
     QPS_RTS = state::IBV_QPS_RTS,
@@ -95,6 +99,7 @@ same! {
     QP_ACCESS_FLAGS = mask::IBV_QP_ACCESS_FLAGS.0,
     QP_PKEY_INDEX = mask::IBV_QP_PKEY_INDEX.0,
     QP_PORT = mask::IBV_QP_PORT.0,
+    QP_QKEY = mask::IBV_QP_QKEY.0,
     QP_AV = mask::IBV_QP_AV.0,
     QP_PATH_MTU = mask::IBV_QP_PATH_MTU.0,
     QP_TIMEOUT = mask::IBV_QP_TIMEOUT.0,
@@ -121,6 +126,7 @@ same! {
     WC_RETRY_EXC_ERR = status::IBV_WC_RETRY_EXC_ERR,
     WC_RECV = c::ibv_wc_opcode::IBV_WC_RECV,
     WC_RECV_RDMA_WITH_IMM = c::ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM,
+    WC_GRH = c::ibv_wc_flags::IBV_WC_GRH.0,
     WC_WITH_IMM = c::ibv_wc_flags::IBV_WC_WITH_IMM.0,
     EVENT_CQ_ERR = c::IBV_EVENT_CQ_ERR,
     EVENT_QP_FATAL = c::IBV_EVENT_QP_FATAL,

@@ -70,6 +70,8 @@ table! {
         ibv_create_qp: fn(*mut Pd, *mut QpInitAttr) -> *mut Qp;
         ibv_modify_qp: fn(*mut Qp, *mut QpAttr, c_int) -> c_int;
         ibv_destroy_qp: fn(*mut Qp) -> c_int;
+        ibv_create_ah: fn(*mut Pd, *mut AhAttr) -> *mut Ah;
+        ibv_destroy_ah: fn(*mut Ah) -> c_int;
         ibv_wc_status_str: fn(u32) -> *const c_char;
     }
     newer {

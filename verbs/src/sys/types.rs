@@ -18,6 +18,8 @@ pub const ACCESS_REMOTE_ATOMIC: u32 = 8;
 pub const ATOMIC_NONE: u32 = 0;
 
 pub const QPT_RC: u32 = 2;
+pub const QPT_UD: u32 = 4;
+pub const QPS_RESET: u32 = 0;
 pub const QPS_INIT: u32 = 1;
 pub const QPS_RTR: u32 = 2;
 pub const QPS_RTS: u32 = 3;
@@ -27,6 +29,7 @@ pub const QP_STATE: u32 = 1;
 pub const QP_ACCESS_FLAGS: u32 = 1 << 3;
 pub const QP_PKEY_INDEX: u32 = 1 << 4;
 pub const QP_PORT: u32 = 1 << 5;
+pub const QP_QKEY: u32 = 1 << 6;
 pub const QP_AV: u32 = 1 << 7;
 pub const QP_PATH_MTU: u32 = 1 << 8;
 pub const QP_TIMEOUT: u32 = 1 << 9;
@@ -55,6 +58,8 @@ pub const WC_WR_FLUSH_ERR: u32 = 5;
 pub const WC_RETRY_EXC_ERR: u32 = 12;
 pub const WC_RECV: u32 = 128;
 pub const WC_RECV_RDMA_WITH_IMM: u32 = 129;
+#[cfg(any(test, feature = "strict-nic", feature = "link-ibverbs"))]
+pub const WC_GRH: u32 = 1;
 pub const WC_WITH_IMM: u32 = 2;
 
 pub const EVENT_CQ_ERR: u32 = 0;
@@ -91,6 +96,7 @@ macro_rules! plain {
 pub union Wr {
     pub rdma: RdmaWr,
     pub atomic: AtomicWr,
+    pub ud: UdWr,
 }
 
 pub type PollCq = unsafe extern "C" fn(*mut Cq, c_int, *mut Wc) -> c_int;
@@ -211,6 +217,7 @@ plain! {
         is_global: u8,
         port_num: u8,
     }
+    Ah { context: *mut Context, pd: *mut Pd, handle: u32 }
     SrqAttr { max_wr: u32, max_sge: u32, srq_limit: u32 }
     SrqInitAttr { srq_context: *mut c_void, attr: SrqAttr }
     QpCap {
@@ -260,6 +267,7 @@ plain! {
     Sge { addr: u64, length: u32, lkey: u32 }
     RdmaWr { remote_addr: u64, rkey: u32 }
     AtomicWr { remote_addr: u64, compare_add: u64, swap: u64, rkey: u32 }
+    UdWr { ah: *mut Ah, remote_qpn: u32, remote_qkey: u32 }
     SendWr {
         wr_id: u64,
         next: *mut SendWr,
