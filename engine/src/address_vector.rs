@@ -21,6 +21,8 @@ pub(crate) struct Entry {
     /// `None` for a peer that connected to us, which is forgotten when it leaves.
     pub(crate) spelling: Option<Spelling>,
     pub(crate) incarnation: Option<u64>,
+    /// Its links may be RC past the limit.
+    pub(crate) reserved: bool,
 }
 
 pub(crate) struct AddressVector {
@@ -46,7 +48,7 @@ impl AddressVector {
             })?;
         self.last_serial = serial.get();
         let peer = Peer { serial, owner: self.owner };
-        self.entries.insert(peer, Entry { spelling, incarnation: None });
+        self.entries.insert(peer, Entry { spelling, incarnation: None, reserved: false });
         Ok(peer)
     }
 
@@ -56,6 +58,16 @@ impl AddressVector {
 
     pub(crate) fn handles(&self, incarnation: u64) -> &[Peer] {
         self.handles.get(&incarnation).map_or(&[], Vec::as_slice)
+    }
+
+    pub(crate) fn reserve(&mut self, peer: Peer) -> Option<()> {
+        self.entries.get_mut(&peer).map(|entry| entry.reserved = true)
+    }
+
+    /// Whether any of a peer's handles is reserved.
+    pub(crate) fn is_reserved(&self, peer: Peer) -> bool {
+        let handles = self.get(peer).and_then(|entry| entry.incarnation).map(|it| self.handles(it));
+        handles.into_iter().flatten().any(|handle| self.entries[handle].reserved)
     }
 
     pub(crate) fn insert(&mut self, address: &Address) -> Result<Peer> {

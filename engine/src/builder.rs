@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use crate::{Endpoint, Error, Io, Level, MAX_CONTEXTS, Result, Transport};
+use crate::{Endpoint, Error, Io, Level, LinkKind, MAX_CONTEXTS, Result, Transport};
 
 /// The deepest tx queue, which also bounds the replies that a peer can make us owe.
 pub(crate) const MAX_TX_DEPTH: usize = 1 << 16;
@@ -23,7 +23,7 @@ pub enum Capability {
     /// Offering windows to peers. It needs an rx context.
     RmaTarget,
     /// Reads and writes that finish while their target does not poll. Every link must then be on
-    /// verbs.
+    /// RC.
     NativeRma,
 }
 
@@ -38,6 +38,8 @@ pub struct Builder {
     pub(crate) admit_anyone: bool,
     pub(crate) transports: Vec<Transport>,
     pub(crate) io: Option<Io>,
+    pub(crate) link_kind: Option<LinkKind>,
+    pub(crate) rc_limit: usize,
     pub(crate) capabilities: Vec<Capability>,
     pub(crate) verbs: weftline_verbs::Choice,
     /// In place of the host's libibverbs.
@@ -60,6 +62,8 @@ impl Default for Builder {
             admit_anyone: false,
             transports: vec![Transport::Verbs, Transport::Tcp],
             io: None,
+            link_kind: None,
+            rc_limit: 1024,
             capabilities: Vec::new(),
             verbs: weftline_verbs::Choice::default(),
             verbs_library: None,
@@ -116,6 +120,18 @@ impl Builder {
     /// other. By default each context takes io_uring if it can, and otherwise epoll.
     pub fn io(self, io: Io) -> Self {
         Self { io: Some(io), ..self }
+    }
+
+    /// Allows only this kind of link on verbs. By default a context makes RC links up to its
+    /// [limit](Self::rc_limit), and UD links after that.
+    pub fn link_kind(self, kind: LinkKind) -> Self {
+        Self { link_kind: Some(kind), ..self }
+    }
+
+    /// How many RC links a context makes before it turns to UD: 1,024 by default. It does not hold
+    /// where UD is not allowed, or for a [reserved](Endpoint::reserve_rc) peer.
+    pub fn rc_limit(self, links: usize) -> Self {
+        Self { rc_limit: links, ..self }
     }
 
     /// Makes `open` fail unless the endpoint has this capability.

@@ -13,7 +13,8 @@ use crate::control::ControlThread;
 use crate::mailbox::{Command, Commands, Desk, lock};
 use crate::platform::Platform;
 use crate::{
-    Address, Builder, Capability, Context, Error, ErrorKind, Io, Peer, Result, Transport, host,
+    Address, Builder, Capability, Context, Error, ErrorKind, Io, LinkKind, Peer, Result, Transport,
+    host,
 };
 
 /// What the endpoint's handles, its contexts and its control thread all see.
@@ -73,7 +74,7 @@ impl Endpoint {
     pub(crate) fn open(mut settings: Builder) -> Result<Self> {
         let topology = Topology::discover().map_err(Error::resources)?;
         settings.verbs.near = Some(settings.listen.ip().to_canonical());
-        let transports = open_transports(&settings, &Platform::Real)?;
+        let transports = open_transports(&mut settings, &Platform::Real)?;
         let listener = host::listen(settings.listen)?;
         let local_addr = listener.local_addr().map_err(Error::resources)?;
         let namespace = host::namespace();
@@ -144,6 +145,14 @@ impl Endpoint {
         })?;
         self.shared().commands.send(Command::Remove { incarnation, handles });
         Ok(())
+    }
+
+    /// Lets new links to `peer` be RC even past this endpoint's [limit](Builder::rc_limit). The peer has
+    /// a limit of its own, so reserve on both sides.
+    pub fn reserve_rc(&self, peer: Peer) -> Result<()> {
+        lock(&self.shared().peers).reserve(peer).ok_or_else(|| {
+            Error::invalid(format!("{peer} is not in this endpoint's address vector"))
+        })
     }
 
     /// The token that opens context `index`. There is one, and it is free again if it is dropped
@@ -218,7 +227,11 @@ impl Endpoint {
 pub(crate) type Transports = (Result<Arc<Device>, String>, Result<(), String>);
 
 /// Opens what the settings allow, and checks the capabilities against it.
-pub(crate) fn open_transports(settings: &Builder, platform: &Platform) -> Result<Transports> {
+pub(crate) fn open_transports(settings: &mut Builder, platform: &Platform) -> Result<Transports> {
+    if settings.capabilities.contains(&Capability::NativeRma) {
+        settings.link_kind.get_or_insert(LinkKind::Rc);
+    }
+    let settings = &*settings;
     let allowed = |transport| match settings.transports.contains(&transport) {
         true => Ok(()),
         false => Err("the endpoint's settings do not allow it".to_owned()),
@@ -250,6 +263,7 @@ pub(crate) fn open_transports(settings: &Builder, platform: &Platform) -> Result
                 "it needs an rx context"
             }
             (Capability::NativeRma, Err(reason)) => &format!("it needs verbs, but {reason}"),
+            (Capability::NativeRma, _) if settings.link_kind == Some(LinkKind::Ud) => "it needs RC",
             (Capability::NativeRma, Ok(_)) => {
                 tcp = Err("the endpoint requires NativeRma".to_owned());
                 continue;

@@ -67,7 +67,7 @@ pub use event::Event;
 #[cfg(feature = "cuda")]
 pub use memory::CudaMemory;
 pub use memory::{Buffer, Destination, DeviceMemory, Memory, Payload, Pool, SharedBuffer};
-pub use peer::{LinkInfo, Peer, Target, Transport};
+pub use peer::{LinkInfo, LinkKind, Peer, Target, Transport};
 pub use ranges::Ranges;
 pub use report::{
     LinkReport, LinkState, Listed, MessageReport, OperationReport, ReceiveReport, Report,

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crossbeam_queue::SegQueue;
 use weftline_topology::Placement;
-use weftline_verbs::{QueuePair, Queues};
+use weftline_verbs::{QueuePair, Queues, Ud, UdAddress};
 
 use crate::protocol::Budget;
 use crate::terms::Terms;
@@ -26,12 +26,15 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
+/// A context's queues for RC, if it has RC, or the reason that it has no verbs.
+pub(crate) type Verbs = Result<Option<Arc<Queues>>, String>;
+
 /// To the control thread.
 pub(crate) enum Command {
-    /// The context is open, with its queues or the reason that it has no verbs.
     Opened {
         context: u16,
-        queues: Result<Arc<Queues>, String>,
+        queues: Verbs,
+        node: Option<usize>,
     },
     Closed {
         context: u16,
@@ -97,6 +100,7 @@ pub(crate) enum Stream {
 pub(crate) enum Connection {
     Tcp(Stream),
     Rc(QueuePair),
+    Ud(weftline_reliable::Path<UdAddress>),
 }
 
 /// A link that is ready to receive.
@@ -125,6 +129,8 @@ pub(crate) enum Mail {
         cause: String,
         forgotten: bool,
     },
+    /// The context's UD queue pair, ahead of its first link.
+    Datagrams(Box<Ud>),
     LinkOpen(Box<OpenLink>),
     /// The other end is ready to receive too.
     LinkReady {

@@ -78,7 +78,7 @@ impl From<Peer> for Target {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
-    /// RC queue pairs, on InfiniBand or RoCE.
+    /// RC or UD queue pairs, on InfiniBand or RoCE.
     Verbs,
     /// TCP, on io_uring or epoll.
     Tcp,
@@ -93,6 +93,25 @@ impl fmt::Display for Transport {
     }
 }
 
+/// The kind of queue pair under a link on verbs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum LinkKind {
+    /// A queue pair of its own. The NIC makes it reliable, and does its reads and writes.
+    Rc,
+    /// Its context's one datagram queue pair. The two contexts make it reliable as they poll.
+    Ud,
+}
+
+impl fmt::Display for LinkKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Rc => "RC",
+            Self::Ud => "UD",
+        })
+    }
+}
+
 /// How a link reaches its peer.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -101,6 +120,8 @@ pub struct LinkInfo {
     pub target: Target,
     /// The transport, which the link keeps for life.
     pub transport: Transport,
+    /// The kind of queue pair, on verbs. It keeps that for life too.
+    pub kind: Option<LinkKind>,
     /// Each better transport, and why it was passed over.
     pub passed_over: Vec<(Transport, String)>,
     /// The RDMA device, on verbs.

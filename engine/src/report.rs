@@ -3,7 +3,7 @@
 use std::fmt::{self, Display, Formatter};
 use std::time::Duration;
 
-use crate::{Envelope, Filter, Kind, Request, Target, Transport};
+use crate::{Envelope, Filter, Kind, LinkKind, Request, Target, Transport};
 
 /// A context's state, from [`Context::report`](crate::Context::report). Print it to see why a
 /// program is not moving. Ages are right to about 50 ms.
@@ -63,6 +63,8 @@ pub struct LinkReport {
     pub state: LinkState,
     /// Its transport, once that is chosen.
     pub transport: Option<Transport>,
+    /// Its kind, on verbs.
+    pub kind: Option<LinkKind>,
     /// The bytes of holding credit that this end may spend.
     pub credit: usize,
     /// Those that the other end has been told it may spend.
@@ -150,6 +152,7 @@ impl Display for LinkReport {
         let Self { peer, state, credit, granted, held, operations, .. } = self;
         write!(f, "to {} of {peer}: {state:?}", self.target.place())?;
         self.transport.iter().try_for_each(|transport| write!(f, " on {transport}"))?;
+        self.kind.iter().try_for_each(|kind| write!(f, " ({kind})"))?;
         write!(f, ", {operations} operations, credit {credit}, granted {granted}, held {held}")
     }
 }

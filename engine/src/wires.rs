@@ -6,25 +6,27 @@
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
+use weftline_reliable::Reliable;
 use weftline_transport::frame::MAX_LEN;
 use weftline_transport::{
     Action, Flow, LinkId, Outcome, Reach, Remote, Segment, Sink, Transport, Work,
 };
 use weftline_uring::Tcp;
-use weftline_verbs::{Device, Queues, Rc};
+use weftline_verbs::{Device, Rc, Ud};
 
 use crate::endpoint::Shared;
-use crate::mailbox::{Connection, Stream};
+use crate::mailbox::{Connection, Stream, Verbs};
 use crate::platform::Platform;
 use crate::protocol::{Protocol, Purpose};
 use crate::slab::Slab;
-use crate::{Error, IoInfo, Payload, Result};
+use crate::{Error, IoInfo, LinkKind, Payload, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Carrier {
     None,
     Tcp,
     Rc,
+    Ud,
     #[cfg(feature = "sim")]
     Simulated,
 }
@@ -53,6 +55,10 @@ macro_rules! on {
         match ($wire.carrier, &mut $wires.tcp, &mut $wires.rc) {
             (Carrier::Tcp, Some($transport), _) => $call,
             (Carrier::Rc, _, Some($transport)) => $call,
+            (Carrier::Ud, ..) => match &mut $wires.ud {
+                Some($transport) => $call,
+                None => $otherwise,
+            },
             #[cfg(feature = "sim")]
             (Carrier::Simulated, ..) => match &mut $wires.simulated {
                 Some($transport) => $call,
@@ -110,6 +116,7 @@ impl Lending<'_> {
 pub(crate) struct Wires {
     tcp: Option<Tcp>,
     rc: Option<Rc>,
+    ud: Option<Box<Reliable<Ud>>>,
     device: Option<Arc<Device>>,
     loans: Slab<Loan>,
     pub(crate) platform: Platform,
@@ -119,26 +126,26 @@ pub(crate) struct Wires {
 
 impl Wires {
     /// Also returns the queues for the control thread, or the reason that there are none.
-    pub(crate) fn open(
-        shared: &Shared,
-        node: Option<usize>,
-    ) -> Result<(Self, Result<Arc<Queues>, String>)> {
+    pub(crate) fn open(shared: &Shared, node: Option<usize>) -> Result<(Self, Verbs)> {
         let platform = shared.platform.clone();
         let tcp = (shared.tcp.is_ok() && platform.is_real())
             .then(|| open_tcp(shared, node))
             .transpose()?;
         let rc = shared.device.clone().and_then(|device| {
-            Rc::open(&device, node, shared.settings.context_count())
-                .map_err(|error| error.to_string())
+            let open = || Rc::open(&device, node, shared.settings.context_count());
+            let has_rc = shared.settings.link_kind != Some(LinkKind::Ud);
+            has_rc.then(open).transpose().map_err(|error| error.to_string())
         });
-        let queues = rc.as_ref().map(|rc| Arc::clone(rc.queues())).map_err(String::clone);
+        let queues = |rc: &Option<Rc>| rc.as_ref().map(|rc| Arc::clone(rc.queues()));
+        let queues = rc.as_ref().map(queues).map_err(String::clone);
         if let (Err(reason), Err(_)) = (&queues, &shared.tcp) {
             return Err(Error::resources(reason));
         }
         let device = shared.device.clone().ok().filter(|_| rc.is_ok());
         let wires = Self {
             tcp,
-            rc: rc.ok(),
+            rc: rc.ok().flatten(),
+            ud: None,
             device,
             loans: Slab::default(),
             #[cfg(feature = "sim")]
@@ -149,6 +156,19 @@ impl Wires {
             platform,
         };
         Ok((wires, queues))
+    }
+
+    pub(crate) fn add_ud(&mut self, ud: Ud, timeout: Duration) {
+        // A link must get several tries in the time after which it is given up.
+        self.ud = Some(Box::new(Reliable::new(ud, timeout / 64)));
+    }
+
+    /// Sends what a transport owes by itself.
+    #[inline]
+    pub(crate) fn acknowledge(&mut self) {
+        if let Some(ud) = &mut self.ud {
+            ud.acknowledge();
+        }
     }
 
     pub(crate) fn now(&self) -> Duration {
@@ -177,6 +197,10 @@ impl Wires {
             (Connection::Rc(pair), _, Some(rc)) => {
                 rc.attach(id, pair);
                 Carrier::Rc
+            }
+            (Connection::Ud(path), ..) => {
+                self.ud.as_mut().expect("its queue pair came first").attach(id, path);
+                Carrier::Ud
             }
             _ => unreachable!("links are made only on transports that the context has"),
         };
@@ -297,6 +321,9 @@ impl Wires {
         if let Some(tcp) = &mut self.tcp {
             tcp.poll(&mut sink);
         }
+        if let Some(ud) = &mut self.ud {
+            poll_ud(ud, &mut sink);
+        }
         #[cfg(feature = "sim")]
         if let Some(simulated) = &mut self.simulated {
             simulated.poll(&mut sink);
@@ -306,15 +333,22 @@ impl Wires {
     /// Ends every link, and only then drops what was lent.
     pub(crate) fn shut_down(&mut self) {
         let tcp = self.tcp.take().is_none_or(|mut tcp| tcp.shut_down());
+        let ud = self.ud.take().is_none_or(|mut ud| ud.shut_down());
         let rc = self.rc.take().is_none_or(|mut rc| rc.shut_down());
         #[cfg(feature = "sim")]
         drop(self.simulated.take());
         let loans = std::mem::take(&mut self.loans);
-        if !(tcp && rc) {
+        if !(tcp && ud && rc) {
             tracing::warn!("a queue pair could not be destroyed, so its buffers are leaked");
             std::mem::forget(loans);
         }
     }
+}
+
+/// Kept apart so that the poll of a context without UD stays short.
+#[inline(never)]
+fn poll_ud(ud: &mut Reliable<Ud>, sink: &mut Courier) {
+    ud.poll(sink);
 }
 
 fn open_tcp(shared: &Shared, node: Option<usize>) -> Result<Tcp> {

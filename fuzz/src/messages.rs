@@ -26,12 +26,13 @@ pub(crate) const KINDS: &[&str] = &[
     "Q",
     "",
     "!.",
-    "t?tccu!Qf",
+    "t?tccu!Qf!.",
     "tf",
     "?ttsf",
     "thk",
     "th?W",
     "cc",
+    "t!D",
 ];
 
 /// The tickets that the two ends of a link have given each other, as they are encoded.
@@ -110,6 +111,8 @@ impl Writer<'_, '_> {
             'A' => return self.fields("*Gpmff"),
             'G' => return self.fields("beg"),
             'Q' => return self.fields("uugbbN"),
+            // A UD queue pair.
+            'D' => return self.fields("ugp"),
             // A window's terms, one of its regions, a chunk of its counters, and a place for a NIC.
             'W' => return self.fields("r*Rffffnf*C?p"),
             'R' => return self.fields("wl?Nbf"),

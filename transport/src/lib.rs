@@ -9,12 +9,14 @@
 
 mod flow;
 pub mod frame;
+mod inbox;
 mod port;
 mod work;
 
 use std::time::Duration;
 
 pub use flow::{Flow, Gauge};
+pub use inbox::Inbox;
 pub use port::Port;
 pub use work::{Action, Outcome, Remote, Segment, Work, racy_copy};
 

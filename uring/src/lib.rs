@@ -10,7 +10,6 @@
 
 mod bulk;
 mod epoll;
-mod inbox;
 mod link;
 mod outbox;
 mod ring;

@@ -8,10 +8,9 @@ use std::net::Shutdown;
 use std::os::fd::AsRawFd;
 
 use socket2::Socket;
-use weftline_transport::{Flow, Gauge, LinkId, Outcome, Sink};
+use weftline_transport::{Flow, Gauge, Inbox, LinkId, Outcome, Sink};
 
 use crate::bulk::{Direction, Transfers};
-use crate::inbox::Inbox;
 use crate::outbox::{Chunks, Outbox};
 use crate::ring::Requests;
 

@@ -1,6 +1,7 @@
 //! Making, connecting and destroying an RC queue pair.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use serde::{Deserialize, Serialize};
 use weftline_transport::Remote;
@@ -91,6 +92,7 @@ impl QueuePair {
             reads_served: limits.max_qp_rd_atom.clamp(0, 128) as u8,
             reads_issued: limits.max_qp_init_rd_atom.clamp(0, 128) as u8,
         };
+        queues.pairs.fetch_add(1, Ordering::Relaxed);
         let queues = Arc::clone(queues);
         let mut pair = Self {
             raw,
@@ -187,6 +189,7 @@ impl QueuePair {
         // SAFETY: the queue pair is live, and is forgotten once destroyed.
         if !self.raw.is_null() && unsafe { destroy(self.raw) } == 0 {
             self.raw = std::ptr::null_mut();
+            self.queues.pairs.fetch_sub(1, Ordering::Relaxed);
         }
         self.raw.is_null()
     }

@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::beacon::Beacon;
 use crate::error::created;
@@ -19,6 +20,7 @@ pub struct Queues {
     pub(crate) post_send: sys::PostSend,
     pub(crate) post_srq_recv: sys::PostSrqRecv,
     pub(crate) beacon: Beacon,
+    pub(crate) pairs: AtomicUsize,
     pub(crate) device: Arc<Device>,
 }
 
@@ -51,6 +53,7 @@ impl Queues {
             post_send,
             post_srq_recv,
             beacon: Beacon::new(device)?,
+            pairs: AtomicUsize::new(0),
             device: Arc::clone(device),
         };
         queues.enter_thread_domain();
@@ -65,6 +68,11 @@ impl Queues {
         queues.srq = created(unsafe { (library.ibv_create_srq)(queues.pd, &mut init) })
             .map_err(handle.failed("make a shared receive queue"))?;
         Ok(Arc::new(queues))
+    }
+
+    /// How many RC queue pairs are on them.
+    pub fn pairs(&self) -> usize {
+        self.pairs.load(Ordering::Relaxed)
     }
 
     fn extensions(&self) -> Option<&sys::Extensions> {

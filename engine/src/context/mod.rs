@@ -61,7 +61,7 @@ impl Context {
         let (shared, node) = (endpoint.shared(), weftline_topology::current_node());
         let (wires, queues) = Wires::open(shared, node)?;
         let protocol = Protocol::new(shared, index as u16);
-        shared.commands.send(Command::Opened { context: index as u16, queues });
+        shared.commands.send(Command::Opened { context: index as u16, queues, node });
         Ok(Self {
             wires,
             protocol,

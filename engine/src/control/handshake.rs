@@ -98,7 +98,7 @@ impl<N: Network> Control<N> {
         {
             return self.introduce(incarnation, peer, context);
         }
-        let Some(Entry { spelling: Some(spelling), incarnation }) = entry else {
+        let Some(Entry { spelling: Some(spelling), incarnation, .. }) = entry else {
             let cause = format!("{peer} has left, or was removed");
             return self.tell(context, Mail::PeerLost { peer, cause, forgotten: true });
         };

@@ -7,13 +7,13 @@
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use weftline_verbs::QueuePair;
+use weftline_verbs::UdOffer;
 
-use super::choice::on_the_peer;
+use super::kinds::Offered;
 use super::message::{self, LinkOffer, Message, Reason};
 use super::{Conn, ContextState, Control, Network, Role};
 use crate::mailbox::{Connection, MAX_UNREAD, Mail, OpenLink, Stream, Ticket, lock};
-use crate::{LinkInfo, Peer, Target, Transport};
+use crate::{LinkInfo, LinkKind, Peer, Target, Transport};
 
 pub(super) const CONTEXT_CLOSED: &str = "the context has closed";
 
@@ -23,7 +23,8 @@ pub(super) struct Link {
     pub(super) incarnation: u64,
     pub(super) local: u16,
     remote: u16,
-    ours: Option<Ours>,
+    pub(super) ours: Option<Ours>,
+    pub(super) their_port: Option<Result<UdOffer, Reason>>,
     pub(super) theirs: Option<LinkOffer>,
     /// The transport, once both offers are in.
     info: Option<LinkInfo>,
@@ -45,10 +46,10 @@ pub(super) struct Link {
     pub(super) early_trades: Vec<(u64, u64)>,
 }
 
-struct Ours {
+pub(super) struct Ours {
     granted: u32,
     can_dial: bool,
-    queue_pair: Result<Option<QueuePair>, String>,
+    pub(super) verbs: Offered,
     tcp: Result<(), String>,
 }
 
@@ -78,6 +79,7 @@ impl<N: Network> Control<N> {
             remote,
             asked: false,
             queued: false,
+            their_port: None,
             early_trades: Vec::new(),
             ours,
             theirs,
@@ -160,7 +162,7 @@ impl<N: Network> Control<N> {
     }
 
     /// Takes every step that a link is ready for. The slow ones wait for their turn.
-    fn advance(&mut self, ticket: Ticket) {
+    pub(super) fn advance(&mut self, ticket: Ticket) {
         match self.links.get_mut(&ticket) {
             Some(Link { info: Some(_), .. }) => self.finish_lanes(ticket),
             Some(link) if !link.queued => {
@@ -201,7 +203,7 @@ impl<N: Network> Control<N> {
         let link = self.links.get_mut(&ticket).expect("it was just seen");
         let (session, desk) =
             (&self.sessions[&link.incarnation], &self.shared.desks[usize::from(link.local)]);
-        let (route, tcp, queues) = match (
+        let (route, tcp) = match (
             &session.choice.verbs,
             &session.choice.tcp,
             &self.contexts[usize::from(link.local)],
@@ -215,7 +217,7 @@ impl<N: Network> Control<N> {
                     "there is no background context, so the window's key is stale".to_owned()
                 );
             }
-            (Some(route), Some(tcp), ContextState::Open(queues)) => (route, tcp.clone(), queues),
+            (Some(route), Some(tcp), ContextState::Open(_)) => (route.clone(), tcp.clone()),
             _ => return Ok(()),
         };
         if desk.mail.len() > MAX_UNREAD {
@@ -225,22 +227,21 @@ impl<N: Network> Control<N> {
         let granted = if receives { desk.budget.first_grant() } else { Some(0) };
         let granted =
             granted.ok_or("the context is full of unmatched messages from peers that have left")?;
-        let pair = route.clone().and_then(|route| {
-            QueuePair::new(queues.as_ref().map_err(String::clone)?, route)
-                .map_err(|error| error.to_string())
-        });
+        let (context, incarnation, can_dial) =
+            (link.local, link.incarnation, session.listener.is_some());
+        let verbs = self.offer_verbs(context, incarnation, route);
+        let link = self.links.get_mut(&ticket).expect("it was just seen");
         let offer = LinkOffer {
             ticket,
             answers: link.theirs.as_ref().map(|theirs| theirs.ticket),
             from: link.local,
             to: link.remote,
             credit: granted,
-            queue_pair: pair.as_ref().map(QueuePair::offer).map_err(Reason::new),
-            can_dial: session.listener.is_some(),
+            queue_pair: verbs.rc.as_ref().map(|pair| pair.offer()).map_err(Reason::new),
+            can_dial,
+            datagrams: verbs.ud.as_ref().map(drop).map_err(Reason::new),
         };
-        link.ours =
-            Some(Ours { granted, can_dial: offer.can_dial, queue_pair: pair.map(Some), tcp });
-        let incarnation = link.incarnation;
+        link.ours = Some(Ours { granted, can_dial, verbs, tcp });
         self.say(incarnation, &Message::Link(offer));
         Ok(())
     }
@@ -250,33 +251,35 @@ impl<N: Network> Control<N> {
         let Some(link) = self.links.get_mut(&ticket).filter(|link| link.info.is_none()) else {
             return Ok(());
         };
-        let (Some(ours), Some(theirs)) = (&mut link.ours, &link.theirs) else { return Ok(()) };
+        if link.ours.is_some() && link.theirs.is_some() {
+            link.deadline.get_or_insert(deadline);
+        }
+        let Some(verdict) = self.choose_kind(ticket)? else { return Ok(()) };
+        let link = self.links.get_mut(&ticket).expect("it is being set up");
+        let (Some(ours), Some(theirs)) = (&link.ours, &link.theirs) else { return Ok(()) };
         let session = self.sessions.get_mut(&link.incarnation).expect("the session is open");
-        let pair = std::mem::replace(&mut ours.queue_pair, Ok(None));
-        let pair =
-            pair.and_then(|pair| Ok((pair, theirs.queue_pair.clone().map_err(on_the_peer)?)));
         let target =
             Target { peer: session.known.identity, context: Some(session.name_of(link.remote)) };
-        let (transport, passed_over) = (Transport::Tcp, Vec::new());
-        let mut info =
-            LinkInfo { target, transport, passed_over, device: None, gid_index: None, mtu: None };
-        let connection = match (pair, &ours.tcp, &self.shared.device) {
-            (Ok((Some(mut pair), offer)), _, Ok(device)) => {
-                let route = pair.route();
-                link.nic_atomics = route.atomics;
-                pair.connect(&offer).map_err(|error| error.to_string())?;
+        let (transport, (kind, passed_over, device, gid_index, mtu)) =
+            (Transport::Tcp, Default::default());
+        let mut info = LinkInfo { target, transport, kind, passed_over, device, gid_index, mtu };
+        let connection = match (verdict, &ours.tcp, &self.shared.device) {
+            (Ok((connection, route)), _, Ok(device)) => {
+                let is_rc = matches!(connection, Connection::Rc(_));
+                link.nic_atomics = is_rc && route.atomics;
                 (info.transport, info.device) =
                     (Transport::Verbs, Some(device.port().device.clone()));
+                info.kind = Some(if is_rc { LinkKind::Rc } else { LinkKind::Ud });
                 (info.gid_index, info.mtu) = (Some(route.gid.index), Some(route.mtu));
-                Some(Connection::Rc(pair))
+                Some(connection)
             }
             (Err(verbs), Err(tcp), _) => {
                 return Err(format!(
                     "no transport reaches it: not verbs ({verbs}), nor TCP ({tcp})"
                 ));
             }
-            (pair, ..) => {
-                info.passed_over.extend(pair.err().map(|reason| (Transport::Verbs, reason)));
+            (verdict, ..) => {
+                info.passed_over.extend(verdict.err().map(|reason| (Transport::Verbs, reason)));
                 None
             }
         };

@@ -1,7 +1,7 @@
 //! The messages between control threads. `docs/wire-format.md` describes them.
 
 use serde::{Deserialize, Deserializer, Serialize};
-use weftline_verbs::{Offer, Paths};
+use weftline_verbs::{Offer, Paths, UdOffer};
 
 use crate::mailbox::Ticket;
 use crate::terms::Terms;
@@ -65,6 +65,8 @@ pub(super) struct LinkOffer {
     pub(super) queue_pair: Result<Offer, Reason>,
     /// Whether this end has reached the other's listener, and so can open the link's sockets.
     pub(super) can_dial: bool,
+    /// Whether the link may be on UD, if it is not on RC.
+    pub(super) datagrams: Result<(), Reason>,
 }
 
 /// A `ticket` is the receiver's. New messages go at the end: a variant's place is its number.
@@ -133,6 +135,11 @@ pub(super) enum Message {
     Broken {
         from: u16,
         to: u16,
+    },
+    /// The sender's UD queue pair, for a link that is not on RC.
+    Datagrams {
+        ticket: Ticket,
+        port: Result<UdOffer, Reason>,
     },
 }
 

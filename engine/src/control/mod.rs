@@ -9,6 +9,7 @@
 mod choice;
 mod device;
 mod handshake;
+mod kinds;
 mod links;
 mod message;
 mod session;
@@ -22,8 +23,6 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
-
-use weftline_verbs::Queues;
 
 #[cfg(feature = "sim")]
 pub(crate) use simulated::SimulatedControl;
@@ -76,8 +75,7 @@ struct Conn {
 
 enum ContextState {
     Unopened,
-    /// Its queues, or why it has none.
-    Open(Result<Arc<Queues>, String>),
+    Open(kinds::OpenContext),
     Closed,
 }
 
@@ -148,8 +146,9 @@ impl<N: Network> Control<N> {
 
     fn on_command(&mut self, command: Command) {
         match command {
-            Command::Opened { context, queues } => {
-                self.contexts[usize::from(context)] = ContextState::Open(queues);
+            Command::Opened { context, queues, node } => {
+                let open = kinds::OpenContext::new(queues, node);
+                self.contexts[usize::from(context)] = ContextState::Open(open);
                 self.advance_links(|link| link.local == context);
             }
             Command::Closed { context } => self.on_context_closed(context),

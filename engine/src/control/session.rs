@@ -166,6 +166,7 @@ impl<N: Network> Control<N> {
             Message::ProbeConnected => self.on_probe_connected(incarnation),
             Message::ProbeResult(result) => self.on_probe_result(incarnation, result),
             Message::Link(offer) => self.on_offer(incarnation, offer)?,
+            Message::Datagrams { ticket, port } => self.on_datagrams(incarnation, ticket, port),
             Message::Ready { ticket, bulk } => self.on_ready(incarnation, ticket, bulk),
             Message::CloseLink { ticket, ours, reason, orderly } => {
                 self.on_close_link(incarnation, ticket, ours, &reason.0, orderly)

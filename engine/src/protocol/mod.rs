@@ -220,6 +220,7 @@ impl Protocol {
 
     pub(crate) fn submit(&mut self, wires: &mut Wires) {
         self.send_listed(wires, true);
+        wires.acknowledge();
         self.round = self.round.wrapping_add(1);
     }
 
@@ -233,6 +234,7 @@ impl Protocol {
                 Mail::PeerLost { peer, cause, forgotten } => {
                     self.on_peer_lost(wires, peer, cause, forgotten);
                 }
+                Mail::Datagrams(ud) => wires.add_ud(*ud, self.shared.settings.timeout),
                 Mail::LinkOpen(link) => self.on_link_open(wires, *link),
                 Mail::LinkReady { ticket } => self.on_link_ready(ticket),
                 Mail::LinkLost { ticket, reason } => {

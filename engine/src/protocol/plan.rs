@@ -173,7 +173,7 @@ fn check_atomic(
             "has only add and compare-and-swap, on one 64-bit integer"
         }
         true if !nic_link || part.native.is_none() => {
-            "only a verbs link between devices with atomics can reach"
+            "only an RC link between devices with atomics can reach"
         }
         _ => return Ok(()),
     };

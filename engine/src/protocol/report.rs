@@ -92,6 +92,7 @@ impl Protocol {
                 State::Resolving | State::Connecting | State::Open => LinkState::Connecting,
             },
             transport: link.info.as_ref().map(|info| info.transport),
+            kind: link.info.as_ref().and_then(|info| info.kind),
             credit: link.credit,
             granted: link.account.granted(),
             held: link.account.held,

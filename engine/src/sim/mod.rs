@@ -238,7 +238,7 @@ impl Host {
         let seat = Seat::new(world, self.machine);
         let platform = Platform::Simulated(seat.clone());
         settings.verbs_library = self.nic.map(|(.., library)| library);
-        let transports = open_transports(&settings, &platform)?;
+        let transports = open_transports(&mut settings, &platform)?;
         let listener = Listener::bind(&world.network, self.machine, port).map_err(|_| {
             Error::resources(format!("port {port} is in use on {}; choose another", self.ip()))
         })?;

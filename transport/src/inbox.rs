@@ -1,18 +1,24 @@
 //! Puts frames together again when the stream cuts them.
 
-use weftline_transport::frame::{self, BadLength, MAX_LEN, PREFIX_LEN};
+use crate::frame::{self, BadLength, MAX_LEN, PREFIX_LEN};
 
 /// The start of a frame whose end has not arrived.
 #[derive(Default)]
-pub(crate) struct Inbox {
+pub struct Inbox {
     partial: Vec<u8>,
 }
 
 impl Inbox {
+    /// Whether it holds no part of a frame.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.partial.is_empty()
+    }
+
     /// Delivers the frames that `bytes` completes, each out of `budget`. Whole frames are not copied.
     /// Returns how many bytes the budget did not reach, which must be fed again.
     #[inline]
-    pub(crate) fn feed(
+    pub fn feed(
         &mut self,
         mut bytes: &[u8],
         budget: &mut usize,

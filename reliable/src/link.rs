@@ -1,0 +1,279 @@
+//! One link: its numbers, which it always has, and its traffic, which it borrows room for.
+
+use weftline_transport::frame::COUNT_START;
+use weftline_transport::{Flow, LinkId, Port, Sink};
+
+use crate::incoming::{Incoming, Shelf};
+use crate::outgoing::Outgoing;
+use crate::pace::Pace;
+use crate::packet::{ACK_HEADER_LEN, DATA_HEADER_LEN, Data, Header, Receipt};
+use crate::{Micros, WINDOW, is_after};
+
+/// The protocol posts a pull in the poll that delivers its frame, so this is ample.
+const MOST_POLLS_WAITING: u8 = 16;
+/// How many spare rooms a context keeps for good.
+const ROOMS_KEPT: usize = 16;
+
+/// The way to a link's other end.
+pub struct Path<A> {
+    /// The other end's port.
+    pub address: A,
+    /// This end's name for the link, and the other's. They must be random.
+    pub cookies: [u64; 2],
+    /// The longest datagram, from 256 bytes.
+    pub mtu: usize,
+    /// How many datagrams the other end's port can hold.
+    pub receives: usize,
+}
+
+#[derive(Default)]
+pub(crate) struct Room {
+    pub(crate) outgoing: Outgoing,
+    pub(crate) incoming: Incoming,
+}
+
+/// The memory that a context's links borrow while they are busy.
+#[derive(Default)]
+pub(crate) struct Supplies {
+    #[expect(clippy::vec_box, reason = "links take and return the boxes themselves")]
+    rooms: Vec<Box<Room>>,
+    shelf: Shelf,
+}
+
+impl Supplies {
+    /// Frees a little of what a burst has left.
+    pub(crate) fn trim(&mut self) {
+        self.rooms.truncate(self.rooms.len().saturating_sub(1).max(ROOMS_KEPT));
+    }
+}
+
+pub(crate) struct Link<A> {
+    pub(crate) address: A,
+    pub(crate) cookie: u64,
+    peer_cookie: u64,
+    payload_len: u16,
+    /// The oldest unacknowledged sequence number, the last order used, and the highest echoed.
+    first: u32,
+    order: u32,
+    echoed: u32,
+    /// The next sequence number to deliver, and the highest order that has arrived.
+    next: u32,
+    echo: u32,
+    pub(crate) owes_ack: bool,
+    pace: Pace,
+    /// When the packet that was last echoed had been sent, until the clock is next read.
+    sample: Micros,
+    room: Option<Box<Room>>,
+    /// Whether anything has been acknowledged, and whether anything waited, when last asked.
+    moved: bool,
+    waited: bool,
+    polls_waiting: u8,
+    /// The stream has lost its meaning, so the rest of it is thrown away.
+    garbled: bool,
+    /// Why it is ending.
+    pub(crate) ending: Option<Box<str>>,
+}
+
+impl<A> Link<A> {
+    pub(crate) fn new(path: Path<A>) -> Self {
+        let ([cookie, peer_cookie], start) = (path.cookies, COUNT_START);
+        Self {
+            address: path.address,
+            cookie,
+            peer_cookie,
+            payload_len: (path.mtu.clamp(256, 1 << 15) - DATA_HEADER_LEN) as u16,
+            first: start,
+            order: start,
+            echoed: start,
+            next: start,
+            echo: start,
+            owes_ack: false,
+            pace: Pace::new((path.receives / 2).clamp(1, WINDOW), start),
+            sample: 0,
+            room: None,
+            moved: false,
+            waited: false,
+            polls_waiting: 0,
+            garbled: false,
+            ending: None,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn room(&mut self, supplies: &mut Supplies) -> &mut Room {
+        self.room.get_or_insert_with(|| supplies.rooms.pop().unwrap_or_default())
+    }
+
+    /// Gives its room back, if nothing is in it.
+    #[inline]
+    pub(crate) fn tidy(&mut self, supplies: &mut Supplies) {
+        if let Some(room) = self.room.take_if(|it| it.outgoing.is_empty() && it.incoming.is_empty())
+        {
+            supplies.rooms.push(room);
+        }
+    }
+
+    pub(crate) fn is_settled(&self) -> bool {
+        self.ending.is_some() || self.room.as_ref().is_none_or(|room| room.outgoing.is_empty())
+    }
+
+    /// Whether the next packet is here, and waits only for a pull.
+    pub(crate) fn is_waiting(&self) -> bool {
+        !self.garbled && self.room.as_ref().is_some_and(|room| room.incoming.is_waiting())
+    }
+
+    #[cold]
+    pub(crate) fn end(&mut self, reason: &str) {
+        self.ending.get_or_insert_with(|| reason.into());
+    }
+
+    #[cold]
+    fn garble(&mut self, reason: &str) {
+        self.garbled = true;
+        self.end(reason);
+    }
+
+    /// Sends what the window allows. Returns whether it sent any, and whether the port had room for all.
+    #[inline]
+    pub(crate) fn send(&mut self, port: &mut impl Port<Address = A>) -> (bool, bool) {
+        let Some(room) = self.room.as_deref_mut().filter(|_| self.ending.is_none()) else {
+            return (false, true);
+        };
+        let receipt =
+            Receipt { next: self.next, echo: self.echo, holes: room.incoming.has_holes() };
+        let mut sent = false;
+        while let Some(index) = room.outgoing.next(&self.pace, self.payload_len.into()) {
+            let flight = &room.outgoing.flights[index];
+            let Some(space) = port.packet(&mut self.address, DATA_HEADER_LEN + flight.len) else {
+                return (sent, false);
+            };
+            self.order = self.order.wrapping_add(1);
+            let sequence = self.first.wrapping_add(index as u32);
+            let data = Some(Data { bulk: flight.is_bulk(), sequence, order: self.order });
+            let space = Header { cookie: self.peer_cookie, receipt, data }.encode(space);
+            room.outgoing.send(index, self.order, space);
+            self.owes_ack &= receipt.holes;
+            sent = true;
+        }
+        (sent, true)
+    }
+
+    /// Sends the acknowledgement that is owed, if the port has room.
+    #[inline]
+    pub(crate) fn acknowledge(&mut self, port: &mut impl Port<Address = A>) {
+        let incoming = self.room.as_ref().map(|room| &room.incoming);
+        if self.owes_ack
+            && let Some(space) = port
+                .packet(&mut self.address, ACK_HEADER_LEN + incoming.map_or(0, Incoming::bits_len))
+        {
+            let receipt = Receipt { next: self.next, echo: self.echo, holes: false };
+            let bits = Header { cookie: self.peer_cookie, receipt, data: None }.encode(space);
+            incoming.inspect(|incoming| incoming.write_bits(bits));
+            self.owes_ack = false;
+        }
+    }
+
+    /// Handles a packet. Returns whether the link now needs the time.
+    #[inline]
+    pub(crate) fn receive(
+        &mut self,
+        id: LinkId,
+        (header, bytes): (Header, &[u8]),
+        supplies: &mut Supplies,
+        sink: &mut impl Sink,
+    ) -> bool {
+        let held = if header.data.is_none() { bytes } else { &[] };
+        let learned = self.on_receipt(header.receipt, held, sink);
+        if let Some(data) = header.data.filter(|_| !self.garbled) {
+            self.echo = if is_after(data.order, self.echo) { data.order } else { self.echo };
+            self.owes_ack = true;
+            let ahead = data.sequence.wrapping_sub(self.next) as usize;
+            let incoming = &mut self.room(supplies).incoming;
+            let is_next = ahead == 0 && !incoming.is_waiting();
+            match if is_next { incoming.deliver(id, data.bulk, bytes, sink) } else { Ok(false) } {
+                Ok(true) => {
+                    incoming.pass();
+                    self.next = self.next.wrapping_add(1);
+                    self.deliver_held(id, supplies, sink);
+                }
+                Ok(false) => incoming.hold(ahead, data.bulk, bytes, &mut supplies.shelf),
+                Err(reason) => self.garble(&reason),
+            }
+        }
+        learned
+    }
+
+    #[inline]
+    fn on_receipt(&mut self, receipt: Receipt, held: &[u8], sink: &mut impl Sink) -> bool {
+        let Some(room) = &mut self.room else { return false };
+        // Only a receipt that lists all that has arrived can show that a packet has not.
+        let is_whole = !receipt.holes && !is_after(self.first, receipt.next);
+        let is_later = is_after(receipt.echo, self.echoed) && !is_after(receipt.echo, self.order);
+        let news = room.outgoing.on_receipt(self.first, receipt, held, &mut self.pace, sink);
+        self.first = self.first.wrapping_add(news.delivered);
+        self.moved |= news.moved;
+        self.sample = self.sample.max(news.sample);
+        if is_whole && is_later {
+            self.echoed = receipt.echo;
+        }
+        news.moved || (is_whole && is_later)
+    }
+
+    #[inline]
+    fn deliver_held(&mut self, id: LinkId, supplies: &mut Supplies, sink: &mut impl Sink) {
+        let Some(room) = self.room.as_mut().filter(|room| room.incoming.is_waiting()) else {
+            return;
+        };
+        let before = self.next;
+        if let Err(reason) =
+            room.incoming.deliver_held(id, &mut self.next, &mut supplies.shelf, sink)
+        {
+            self.garble(&reason);
+        }
+        if self.next != before {
+            (self.owes_ack, self.polls_waiting) = (true, 0);
+        }
+    }
+
+    /// Tries again, once a poll, to deliver bulk data that came ahead of its pull.
+    pub(crate) fn retry(&mut self, id: LinkId, supplies: &mut Supplies, sink: &mut impl Sink) {
+        self.polls_waiting += 1;
+        self.deliver_held(id, supplies, sink);
+        if self.polls_waiting > MOST_POLLS_WAITING {
+            self.garble("it sent bulk data that it had not announced");
+        }
+    }
+
+    /// Returns when to call again, and whether there is now something to send again.
+    pub(crate) fn on_time(&mut self, now: Micros, longest: Micros) -> (Option<Micros>, bool) {
+        match std::mem::take(&mut self.sample) {
+            0 => {}
+            sent => self.pace.measure(now.saturating_sub(sent).min(longest)),
+        }
+        self.pace.forget_losses_before(self.echoed.wrapping_sub(1 << 20));
+        let Some(room) = self.room.as_mut().filter(|_| self.ending.is_none()) else {
+            return (None, false);
+        };
+        let again = room.outgoing.on_time(now, (self.echoed, self.order), longest, &mut self.pace);
+        (again, room.outgoing.has_due())
+    }
+
+    pub(crate) fn flow(&mut self) -> Flow {
+        let (waits, moved) = (!self.is_settled(), std::mem::take(&mut self.moved));
+        match (std::mem::replace(&mut self.waited, waits), waits) {
+            (true, true) if !moved => Flow::Blocked,
+            (_, false) if !moved => Flow::Idle,
+            _ => Flow::Moving,
+        }
+    }
+
+    /// Reports what was left in it, and its end.
+    pub(crate) fn report_end(self, id: LinkId, supplies: &mut Supplies, sink: &mut impl Sink) -> A {
+        if let Some(room) = self.room {
+            room.incoming.fail(&mut supplies.shelf, sink);
+            room.outgoing.fail(sink);
+        }
+        sink.closed(id, self.ending.as_deref().unwrap_or_default());
+        self.address
+    }
+}

@@ -1,0 +1,288 @@
+//! A context's links on one port, behind the transport trait.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use weftline_transport::{Action, Flow, LinkId, Port, Reach, Sink, Transport, Work};
+
+use crate::Micros;
+use crate::link::{Link, Path, Supplies};
+use crate::packet::Header;
+
+/// While packets keep coming, the clock is read only once in this many polls.
+const POLLS_A_READING: u8 = 8;
+/// A busy port may never be empty, but in this many polls it has given all that it held.
+const POLLS_TO_DRAIN: u8 = 64;
+
+struct Entry<A> {
+    link: Link<A>,
+    /// Whether it is among the links that have work, and those that need the time.
+    listed: bool,
+    timed: bool,
+    /// When its timer is due, or zero.
+    alarm: Micros,
+    /// The polls since it began to end.
+    polls_ending: u8,
+}
+
+/// The links that need attention.
+#[derive(Default)]
+struct Agenda {
+    listed: Vec<LinkId>,
+    timed: Vec<LinkId>,
+}
+
+impl Agenda {
+    #[inline]
+    fn list<A>(&mut self, id: LinkId, entry: &mut Entry<A>) {
+        if !std::mem::replace(&mut entry.listed, true) {
+            self.listed.push(id);
+        }
+    }
+
+    #[inline]
+    fn time<A>(&mut self, id: LinkId, entry: &mut Entry<A>) {
+        if !std::mem::replace(&mut entry.timed, true) {
+            self.timed.push(id);
+        }
+    }
+}
+
+/// One context's reliable links over a datagram port.
+pub struct Reliable<P: Port> {
+    port: P,
+    links: Vec<Option<Box<Entry<P::Address>>>>,
+    by_cookie: HashMap<u64, LinkId>,
+    agenda: Agenda,
+    /// The spare for the list of links with work.
+    working: Vec<LinkId>,
+    /// It can hold alarms that have been moved, which are thrown out as they come up.
+    alarms: BinaryHeap<Reverse<(Micros, LinkId)>>,
+    supplies: Supplies,
+    longest_timeout: Micros,
+    polls_unread: u8,
+    /// Whether the last poll left the port empty.
+    emptied: bool,
+}
+
+impl<P: Port> Reliable<P> {
+    /// A transport with no links. However often it backs off, a link probes within `longest_timeout`.
+    pub fn new(port: P, longest_timeout: Duration) -> Self {
+        Self {
+            port,
+            links: Vec::new(),
+            by_cookie: HashMap::default(),
+            agenda: Agenda::default(),
+            working: Vec::new(),
+            alarms: BinaryHeap::with_capacity(64),
+            supplies: Supplies::default(),
+            longest_timeout: longest_timeout.as_micros() as Micros,
+            polls_unread: 0,
+            emptied: true,
+        }
+    }
+
+    /// Sends the acknowledgements that would otherwise wait for the next poll.
+    pub fn acknowledge(&mut self) {
+        for &id in &self.agenda.listed {
+            if let Some(entry) = &mut self.links[id as usize] {
+                entry.link.acknowledge(&mut self.port);
+            }
+        }
+        self.port.ring();
+    }
+
+    #[inline]
+    fn send(&mut self, id: LinkId) {
+        let Some(Some(entry)) = self.links.get_mut(id as usize) else { return };
+        let (sent, had_room) = entry.link.send(&mut self.port);
+        if sent {
+            self.agenda.time(id, entry);
+        }
+        if !had_room {
+            self.agenda.list(id, entry);
+        }
+    }
+
+    fn work(&mut self, sink: &mut impl Sink) {
+        std::mem::swap(&mut self.agenda.listed, &mut self.working);
+        // When the port is short of room, the first link would otherwise always take it.
+        self.working.rotate_left(1);
+        for position in 0..self.working.len() {
+            let id = self.working[position];
+            let Some(entry) = &mut self.links[id as usize] else { continue };
+            entry.listed = false;
+            let waited = entry.link.is_waiting();
+            if waited {
+                entry.link.retry(id, &mut self.supplies, sink);
+            }
+            self.send(id);
+            let entry = self.links[id as usize].as_mut().expect("it was just seen");
+            entry.link.acknowledge(&mut self.port);
+            entry.link.tidy(&mut self.supplies);
+            let is_ending = entry.link.ending.is_some();
+            entry.polls_ending = entry.polls_ending.saturating_add(is_ending.into());
+            let drained = self.emptied || entry.polls_ending > POLLS_TO_DRAIN;
+            if entry.polls_ending > 1 && drained && !waited {
+                self.remove(id, sink);
+            } else if is_ending || entry.link.owes_ack || entry.link.is_waiting() {
+                self.agenda.list(id, entry);
+            }
+        }
+        self.working.clear();
+        self.port.ring();
+    }
+
+    #[cold]
+    fn remove(&mut self, id: LinkId, sink: &mut impl Sink) {
+        let entry = self.links[id as usize].take().expect("an ending link exists");
+        self.by_cookie.remove(&entry.link.cookie);
+        self.port.retire(entry.link.report_end(id, &mut self.supplies, sink));
+    }
+
+    /// Returns whether anything came.
+    #[inline]
+    fn receive(&mut self, sink: &mut impl Sink) -> bool {
+        let mut any = false;
+        let received = self.port.receive(|bytes| {
+            any = true;
+            let Some(packet) = Header::decode(bytes) else { return };
+            let Some(&id) = self.by_cookie.get(&packet.0.cookie) else { return };
+            let entry = self.links[id as usize].as_mut().expect("a link with a cookie exists");
+            if entry.link.receive(id, packet, &mut self.supplies, sink) {
+                self.agenda.time(id, entry);
+            }
+            self.agenda.list(id, entry);
+        });
+        self.emptied = received != Ok(false);
+        if let Err(reason) = received {
+            (0..self.links.len() as LinkId).for_each(|id| self.end(id, &reason));
+        }
+        any
+    }
+
+    #[cold]
+    fn end(&mut self, id: LinkId, reason: &str) {
+        if let Some(Some(entry)) = self.links.get_mut(id as usize) {
+            entry.link.end(reason);
+            self.agenda.list(id, entry);
+        }
+    }
+
+    fn keep_time(&mut self, now: Micros) {
+        while let Some(&Reverse((due, id))) = self.alarms.peek().filter(|it| it.0.0 <= now) {
+            self.alarms.pop();
+            if let Some(entry) = self.links[id as usize].as_mut().filter(|it| it.alarm == due) {
+                entry.alarm = 0;
+                self.agenda.time(id, entry);
+            }
+        }
+        while let Some(id) = self.agenda.timed.pop() {
+            let Some(entry) = &mut self.links[id as usize] else { continue };
+            entry.timed = false;
+            let (again, resends) = entry.link.on_time(now, self.longest_timeout);
+            if let Some(due) = again.filter(|&due| entry.alarm == 0 || due < entry.alarm) {
+                entry.alarm = due;
+                self.alarms.push(Reverse((due, id)));
+            }
+            if resends {
+                self.agenda.list(id, entry);
+            }
+        }
+    }
+}
+
+impl<P: Port> Transport for Reliable<P> {
+    type Connection = Path<P::Address>;
+
+    const REACH: Reach = Reach::Stream;
+
+    fn attach(&mut self, id: LinkId, path: Path<P::Address>) {
+        self.links.resize_with(self.links.len().max(id as usize + 1), || None);
+        assert!(self.links[id as usize].is_none(), "the link is in use");
+        self.by_cookie.insert(path.cookies[0], id);
+        for list in [&mut self.agenda.listed, &mut self.agenda.timed, &mut self.working] {
+            list.reserve(self.by_cookie.len());
+        }
+        let link = Link::new(path);
+        let entry = Entry { link, listed: false, timed: false, alarm: 0, polls_ending: 0 };
+        self.links[id as usize] = Some(Box::new(entry));
+    }
+
+    #[inline]
+    fn frame(&mut self, id: LinkId, len: usize, _awaited: bool) -> Option<&mut [u8]> {
+        let entry =
+            self.links.get_mut(id as usize)?.as_mut().filter(|it| it.link.ending.is_none())?;
+        entry.link.room(&mut self.supplies).outgoing.frame(len)
+    }
+
+    #[inline]
+    fn can_post(&self, id: LinkId) -> bool {
+        matches!(self.links.get(id as usize), Some(Some(_)))
+    }
+
+    unsafe fn post(&mut self, id: LinkId, work: Work) {
+        let entry = self.links[id as usize].as_mut().expect("the link can post");
+        let room = entry.link.room(&mut self.supplies);
+        match work.action {
+            // SAFETY: the caller makes the same promise.
+            Action::Push => unsafe { room.outgoing.push(work) },
+            // SAFETY: as above.
+            Action::Pull => unsafe { room.incoming.pull(work) },
+            _ => unreachable!("a stream has no native RMA"),
+        }
+    }
+
+    #[inline]
+    fn submit(&mut self, id: LinkId) {
+        self.send(id);
+        self.port.ring();
+    }
+
+    #[inline]
+    fn poll(&mut self, sink: &mut impl Sink) {
+        if self.by_cookie.is_empty() {
+            return;
+        }
+        // A bare acknowledgement has waited since the last poll, in the hope of data to ride on.
+        if !self.agenda.listed.is_empty() {
+            self.work(sink);
+        }
+        let any = self.receive(sink);
+        if !(self.agenda.timed.is_empty() && self.alarms.is_empty()) {
+            self.polls_unread += 1;
+            if !any || self.polls_unread == POLLS_A_READING {
+                self.polls_unread = 0;
+                self.keep_time(sink.now().as_micros() as Micros + 1);
+            }
+        }
+    }
+
+    fn settle(&mut self, id: LinkId) -> bool {
+        let Some(Some(entry)) = self.links.get_mut(id as usize) else { return true };
+        entry.link.acknowledge(&mut self.port);
+        self.port.ring();
+        entry.link.is_settled()
+    }
+
+    fn flow(&mut self, id: LinkId) -> Flow {
+        self.supplies.trim();
+        let entry = self.links.get_mut(id as usize).and_then(Option::as_mut);
+        entry.map_or(Flow::Idle, |entry| entry.link.flow())
+    }
+
+    fn close(&mut self, id: LinkId) {
+        self.end(id, "the link was closed");
+    }
+
+    fn shut_down(&mut self) -> bool {
+        self.by_cookie.clear();
+        self.agenda = Agenda::default();
+        self.alarms.clear();
+        // The port has only copies, so no lent memory is in its hands.
+        self.links.drain(..).flatten().for_each(|entry| self.port.retire(entry.link.address));
+        true
+    }
+}
