@@ -7,6 +7,8 @@ const WHOLE: u32 = 256;
 const FIRST_WINDOW: u32 = 10;
 const FIRST_TIMEOUT: Micros = 2000;
 const LEAST_TIMEOUT: Micros = 250;
+/// Doubling at every timeout would shut a sender out of a queue that the others keep full.
+const TRIES_A_DOUBLING: u8 = 4;
 /// The most time allowed for reordering, in quarters of a round trip.
 const MOST_SLACK: u8 = 8;
 
@@ -19,7 +21,7 @@ pub(crate) struct Pace {
     /// Smoothed, and zero until it has been measured.
     round_trip: u32,
     deviation: u32,
-    /// Timeouts since the last measurement. Each doubles the next.
+    /// Timeouts since the last measurement. Every few double the next.
     backoff: u8,
     slack: u8,
 }
@@ -59,7 +61,7 @@ impl Pace {
     /// The packet sent as `order` is lost, and `latest` is the last that has been sent.
     pub(crate) fn on_loss(&mut self, order: u32, latest: u32) {
         if is_after(order, self.recovered) {
-            self.window = (self.window * 5 / 8).max(WHOLE);
+            self.window = (self.window / 2).max(WHOLE);
             (self.threshold, self.recovered) = (self.window, latest);
         }
     }
@@ -75,7 +77,7 @@ impl Pace {
     }
 
     pub(crate) fn on_timeout(&mut self) {
-        self.backoff = (self.backoff + 1).min(24);
+        self.backoff = (self.backoff + 1).min(24 * TRIES_A_DOUBLING);
     }
 
     pub(crate) fn measure(&mut self, sample: Micros) {
@@ -95,7 +97,7 @@ impl Pace {
             0 => FIRST_TIMEOUT,
             trip => (trip + (4 * Micros::from(self.deviation)).max(trip)).max(LEAST_TIMEOUT),
         };
-        usual << self.backoff
+        usual << (self.backoff / TRIES_A_DOUBLING)
     }
 
     /// How long after its transmission an overtaken packet is lost.

@@ -309,7 +309,9 @@ impl Run {
                 self.channels.get(&(from, to)).is_some_and(|channel| channel.disconnected)
             }
             (ErrorKind::Unsupported, Verb::Atomic(atomic)) => {
-                let reachable = self.world.has_nic_atomics(origin) && !self.shaken[origin][target];
+                let reachable = self.world.has_nic_atomics(origin)
+                    && self.world.is_all_rc()
+                    && !self.shaken[origin][target];
                 self.offers[access.offer].nic_domain && !(atomic.suits_a_nic() && reachable)
             }
             _ => false,

@@ -3,7 +3,7 @@
 
 use std::collections::BTreeMap;
 
-use weftline::{EAGER_LIMIT, Level, LinkState, Transport};
+use weftline::{EAGER_LIMIT, Level, LinkKind, LinkState};
 
 use crate::chores::{Chore, Errand};
 use crate::matching::{Receive, Wanted};
@@ -180,7 +180,11 @@ impl Run {
                 let (a, b) = (self.actors[actor].machine, self.actors[other].machine);
                 let best = link.transport == Some(self.world.transport(a, b));
                 assert!(best || self.shaken[a][b], "actor {actor} has {link:?}");
-                self.saw(if link.transport == Some(Transport::Tcp) { "TCP" } else { "verbs" });
+                self.saw(match link.kind {
+                    None => "TCP",
+                    Some(LinkKind::Ud) => "UD",
+                    Some(_) => "RC",
+                });
             }
         }
         let ((from, to), excess) = balances.into_iter().find(|&(_, excess)| excess != 0)?;

@@ -188,7 +188,7 @@ pub struct Run {
 impl Run {
     pub fn new(seed: u64, traced: bool) -> Self {
         let (sim, mut dice) = (Simulation::new(seed), Dice::new(seed));
-        let world = World::choose(&mut dice);
+        let world = World::choose(&mut dice).with_datagrams(seed);
         let machine = |host| Machine { host, process: 0, stopped: false, port_down: false };
         Self {
             machines: world.build(&sim).into_iter().map(machine).collect(),

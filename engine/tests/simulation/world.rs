@@ -4,7 +4,7 @@
 use std::time::Duration;
 
 use weftline::sim::{Atomics, Host, Nic, Simulation};
-use weftline::{Builder, Endpoint, Level, Transport};
+use weftline::{Builder, Endpoint, Level, LinkKind, Transport};
 
 use crate::dice::Dice;
 
@@ -48,6 +48,9 @@ pub struct World {
     pub couples: Vec<(Seat, Seat)>,
     pub habits: Habits,
     pub steps: usize,
+    /// Whether UD is the only kind of link, and how many RC links a context makes otherwise.
+    only_ud: bool,
+    rc_limit: usize,
 }
 
 fn choose_nic(dice: &mut Dice, infiniband: bool) -> Nic {
@@ -101,6 +104,8 @@ impl World {
                 neglect: dice.pick(&[0, 0, 10, 60]),
             },
             steps: dice.between(60, 130),
+            only_ud: false,
+            rc_limit: usize::MAX,
         };
         for _ in 0..dice.between(1, 3) {
             let (from, mut to) = (world.any_seat(dice), world.any_seat(dice));
@@ -110,6 +115,25 @@ impl World {
             world.couples.push((from, to));
         }
         world
+    }
+
+    /// Puts a third of the worlds wholly or partly on UD, where a tenth of the datagrams are lost, a tenth
+    /// doubled and a tenth held back.
+    pub fn with_datagrams(mut self, seed: u64) -> Self {
+        if seed.is_multiple_of(3) {
+            (self.only_ud, self.rc_limit) = (seed.is_multiple_of(2), 1);
+            // A run of losses must not outlast it.
+            self.timeout *= 4;
+            for nic in self.hosts.iter_mut().filter_map(|host| host.nic.as_mut()) {
+                (nic.loss, nic.duplication, nic.reordering) = (10, 10, 10);
+            }
+        }
+        self
+    }
+
+    /// Whether every verbs link is sure to be RC.
+    pub fn is_all_rc(&self) -> bool {
+        self.rc_limit == usize::MAX
     }
 
     pub fn any_seat(&self, dice: &mut Dice) -> Seat {
@@ -135,7 +159,9 @@ impl World {
             .rx_depth(plan.rx_depth)
             .holding_budget(plan.holding_budget)
             .level(plan.level)
+            .rc_limit(self.rc_limit)
             .timeout(self.timeout);
+        let builder = if self.only_ud { builder.link_kind(LinkKind::Ud) } else { builder };
         if plan.tcp_only { builder.transports([Transport::Tcp]) } else { builder }
     }
 
