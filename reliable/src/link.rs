@@ -38,12 +38,26 @@ pub(crate) struct Supplies {
     #[expect(clippy::vec_box, reason = "links take and return the boxes themselves")]
     rooms: Vec<Box<Room>>,
     shelf: Shelf,
+    /// The fewest rooms that have been spare since the last trimming, and the calls since then.
+    unneeded: usize,
+    calls: usize,
 }
 
 impl Supplies {
-    /// Frees a little of what a burst has left.
-    pub(crate) fn trim(&mut self) {
-        self.rooms.truncate(self.rooms.len().saturating_sub(1).max(ROOMS_KEPT));
+    /// Frees what a burst has left, once it has lain unused for a call from each of the `links`.
+    pub(crate) fn trim(&mut self, links: usize) {
+        self.calls += 1;
+        if self.calls >= links {
+            self.rooms.truncate((self.rooms.len() - self.unneeded).max(ROOMS_KEPT));
+            (self.unneeded, self.calls) = (self.rooms.len(), 0);
+        }
+    }
+
+    #[inline]
+    fn take_room(&mut self) -> Box<Room> {
+        let room = self.rooms.pop().unwrap_or_default();
+        self.unneeded = self.unneeded.min(self.rooms.len());
+        room
     }
 }
 
@@ -101,7 +115,7 @@ impl<A> Link<A> {
 
     #[inline]
     pub(crate) fn room(&mut self, supplies: &mut Supplies) -> &mut Room {
-        self.room.get_or_insert_with(|| supplies.rooms.pop().unwrap_or_default())
+        self.room.get_or_insert_with(|| supplies.take_room())
     }
 
     /// Gives its room back, if nothing is in it.

@@ -65,6 +65,7 @@ pub struct Reliable<P: Port> {
     polls_unread: u8,
     /// Whether the last poll left the port empty.
     emptied: bool,
+    was_used: bool,
 }
 
 impl<P: Port> Reliable<P> {
@@ -81,6 +82,7 @@ impl<P: Port> Reliable<P> {
             longest_timeout: longest_timeout.as_micros() as Micros,
             polls_unread: 0,
             emptied: true,
+            was_used: false,
         }
     }
 
@@ -202,6 +204,11 @@ impl<P: Port> Transport for Reliable<P> {
     fn attach(&mut self, id: LinkId, path: Path<P::Address>) {
         self.links.resize_with(self.links.len().max(id as usize + 1), || None);
         assert!(self.links[id as usize].is_none(), "the link is in use");
+        // A port without links is not polled, and an old fault of its own must not end this one.
+        if self.by_cookie.is_empty() && self.was_used {
+            let _ = (0..POLLS_TO_DRAIN).any(|_| self.port.receive(|_| {}) != Ok(false));
+        }
+        self.was_used = true;
         self.by_cookie.insert(path.cookies[0], id);
         for list in [&mut self.agenda.listed, &mut self.agenda.timed, &mut self.working] {
             list.reserve(self.by_cookie.len());
@@ -264,11 +271,11 @@ impl<P: Port> Transport for Reliable<P> {
         let Some(Some(entry)) = self.links.get_mut(id as usize) else { return true };
         entry.link.acknowledge(&mut self.port);
         self.port.ring();
-        entry.link.is_settled()
+        entry.link.is_settled() && (entry.link.ending.is_some() || !entry.link.owes_ack)
     }
 
     fn flow(&mut self, id: LinkId) -> Flow {
-        self.supplies.trim();
+        self.supplies.trim(self.by_cookie.len());
         let entry = self.links.get_mut(id as usize).and_then(Option::as_mut);
         entry.map_or(Flow::Idle, |entry| entry.link.flow())
     }
