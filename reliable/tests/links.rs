@@ -218,8 +218,8 @@ fn damaged_packets_harm_only_the_link_that_they_name() {
         for _ in 0..200 {
             incast.run(3, Some(500));
             let mut switch = incast.switch.borrow_mut();
-            let real = switch.flying.values().filter(|(to, packet)| *to == 1 || packet[0] == 0);
-            if let Some((to, mut packet)) = real.last().cloned() {
+            let real = switch.flying.values().rfind(|(to, packet)| *to == 1 || packet[0] == 0);
+            if let Some((to, mut packet)) = real.cloned() {
                 let at = rng.usize(8..packet.len().min(30));
                 packet[at] = packet[at].wrapping_add(rng.u8(1..4));
                 packet.resize(rng.choice([packet.len(), 12, 17, 25, 60]).unwrap(), 0xff);
