@@ -10,7 +10,7 @@ use weftline_verbs::Choice;
 use crate::loops::{Operation, TESTS, Test};
 use crate::manner::Manner;
 use crate::measure::{Metric, Quota};
-use crate::plan::{self, IoChoice, Plan, Wire};
+use crate::plan::{self, Connection, IoChoice, Plan, Wire};
 
 const DEFAULT_PORT: u16 = 18515;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -57,6 +57,16 @@ pub struct Args {
     /// Anything but auto is required, and never replaced
     #[arg(long, value_enum, default_value_t, help_heading = "Where")]
     pub transport: Wire,
+    /// The queue pairs that links must use, both reliable; implies --transport verbs [default: RC if possible]
+    #[arg(
+        short,
+        long,
+        value_enum,
+        value_name = "TYPE",
+        ignore_case = true,
+        help_heading = "Where"
+    )]
+    connection: Option<Connection>,
     /// What this side's TCP runs on; anything but auto is required, and implies --transport tcp
     #[arg(long, value_enum, default_value_t, help_heading = "Where")]
     pub io: IoChoice,
@@ -123,7 +133,8 @@ impl Args {
             }
             args.transport = Wire::Verbs;
         }
-        if args.manner.nic_flag().is_some() && args.transport == Wire::Auto {
+        let needs_verbs = args.manner.nic_flag().is_some() || args.connection.is_some();
+        if needs_verbs && args.transport == Wire::Auto {
             args.transport = Wire::Verbs;
         }
         if args.io != IoChoice::Auto {
@@ -147,6 +158,7 @@ impl Args {
                 || self.all
                 || self.verify
                 || self.persist
+                || self.connection.is_some()
                 || self.manner != Manner::default();
             ensure!(!shapes_a_test, "info runs no test; drop the flags that describe one");
             return Ok(Mode::Info);
@@ -187,6 +199,7 @@ impl Args {
             verify: self.verify,
             manner: self.manner,
             transport: self.transport,
+            connection: self.connection,
             timeout: self.timeout(),
         }
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use weftline::{Io, MAX_CONTEXTS, Transport};
+use weftline::{Io, LinkKind, MAX_CONTEXTS, Transport};
 
 use crate::loops::{Operation, Test};
 use crate::manner::Manner;
@@ -47,6 +47,25 @@ impl Wire {
     }
 }
 
+/// The value of `-c`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "UPPERCASE")]
+#[value(rename_all = "UPPER")]
+pub enum Connection {
+    Rc,
+    Ud,
+}
+
+impl Connection {
+    /// The kind of link that it requires.
+    pub fn required(self) -> LinkKind {
+        match self {
+            Self::Rc => LinkKind::Rc,
+            Self::Ud => LinkKind::Ud,
+        }
+    }
+}
+
 /// The value of `--io`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
 #[value(rename_all = "snake_case")]
@@ -81,6 +100,7 @@ pub struct Plan {
     pub verify: bool,
     pub manner: Manner,
     pub transport: Wire,
+    pub connection: Option<Connection>,
     pub timeout: Duration,
 }
 
@@ -126,7 +146,12 @@ impl Plan {
                 self.transport == Wire::Verbs,
                 "{flag} needs verbs; drop it, or --transport tcp"
             );
+            ensure!(self.connection != Some(Connection::Ud), "{flag} needs RC; drop it, or -c UD");
         }
+        ensure!(
+            self.connection.is_none() || self.transport == Wire::Verbs,
+            "-c needs verbs; drop it, or --transport tcp"
+        );
         Ok(manner)
     }
 
@@ -234,6 +259,7 @@ mod tests {
             verify: false,
             manner: Manner::default(),
             transport: Wire::Auto,
+            connection: None,
             timeout: Duration::from_secs(10),
         }
     }

@@ -54,7 +54,7 @@ struct TestInfo {
     #[serde(rename = "Device")]
     device: Option<String>,
     #[serde(rename = "Connection_type")]
-    connection_type: &'static str,
+    connection_type: String,
     gid_index: Option<u8>,
     mtu: Option<u32>,
     threads: usize,
@@ -102,6 +102,10 @@ impl Report {
             routes.iter().all(|other| other.link.transport == link.transport),
             "the threads' links took different transports; require one with --transport"
         );
+        ensure!(
+            routes.iter().all(|other| other.link.kind == link.kind),
+            "some of the threads' links took RC and some UD; require one with -c"
+        );
         let on_tcp = link.transport == Transport::Tcp;
         info.transport = link.transport.to_string();
         if on_tcp {
@@ -114,7 +118,7 @@ impl Report {
                 all => printable(format_args!("on {} of {all} threads, {reason}", reasons.len())),
             });
         }
-        info.connection_type = if on_tcp { "TCP" } else { "RC" };
+        info.connection_type = link.kind.map_or_else(|| "TCP".into(), |kind| kind.to_string());
         info.device = link.device.as_ref().map(printable);
         (info.gid_index, info.mtu) = (link.gid_index, link.mtu);
         if self.asked == Wire::Auto && !link.passed_over.is_empty() {
@@ -140,7 +144,7 @@ impl Report {
             ("I/O reason", info.io_fallback_reason.clone()),
             ("Peer's I/O", info.peer_io.clone().filter(|_| info.peer_io != info.io)),
             ("Fallback reason", info.fallback_reason.clone()),
-            ("Connection type", Some(info.connection_type.to_owned())),
+            ("Connection type", Some(info.connection_type.clone())),
             ("Device", info.device.clone()),
             ("GID index", info.gid_index.map(|index| index.to_string())),
             ("MTU", info.mtu.map(|mtu| mtu.to_string())),

@@ -170,6 +170,9 @@ fn open_endpoint(channel: &Channel, args: &Args, plan: &Plan) -> Result<Endpoint
     if let Some(transport) = plan.transport.required() {
         builder = builder.transports([transport]);
     }
+    if let Some(connection) = plan.connection {
+        builder = builder.link_kind(connection.required());
+    }
     if let Some(io) = args.io.required() {
         builder = builder.io(io);
     }

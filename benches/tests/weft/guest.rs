@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use crate::hosts::confined;
-use crate::process::turn;
+use crate::process::{eventually, turn};
 use crate::soft_roce::{Server, counters};
 
 const CAP_DAC_OVERRIDE: u64 = 1;
@@ -85,6 +85,38 @@ fn rc_verifies_with_loss_and_with_reordering() {
             before = after;
         }
     }
+}
+
+/// The type of each queue pair that a process has, such as `RC`.
+fn queue_pairs_of(pid: u32) -> Vec<String> {
+    let (text, owner) = (shell("rdma res show qp"), format!(" pid {pid} "));
+    let types = text.lines().filter(|line| line.contains(&owner)).map(|line| {
+        line.split_whitespace().skip_while(|&word| word != "type").nth(1).unwrap().to_owned()
+    });
+    types.collect()
+}
+
+#[test]
+#[ignore = "needs the guest: scripts/test runs it there"]
+fn ud_verifies_with_loss_and_reordering_and_holds_no_rc_queue_pair() {
+    let _turn = turn();
+    let servers = ["tag_bw", "write_bw", "notify_bw"].map(|test| Server::start(test, "-x 1"));
+    let netem = Change::netem("loss 2% delay 1ms reorder 98%");
+    for server in &servers {
+        // A thousand packets or more, so that two percent of them is never none.
+        let before = dropped();
+        server.verify_over("UD", "-x 1 -c UD -s 100000 -n 40 -t 4");
+        assert!(dropped() > before, "{} lost no packet", server.test);
+    }
+    drop(netem);
+
+    let mut client = servers[0].start_client("-x 1 -c UD -s 100000 -D 600");
+    client.await_header();
+    // The probe of the path has an RC pair for a moment.
+    let types = eventually("the client to hold no RC queue pair", || {
+        Some(queue_pairs_of(client.child.id())).filter(|types| !types.iter().any(|it| it == "RC"))
+    });
+    assert_eq!(types, ["UD"]);
 }
 
 #[test]

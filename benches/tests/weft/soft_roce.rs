@@ -34,14 +34,26 @@ impl Server {
     /// Runs a client with `--verify` on the second device. It succeeds only if the server does.
     #[track_caller]
     pub fn verify(&self, flags: &str) -> Ended {
+        self.verify_over("RC", flags)
+    }
+
+    /// The same, where the link must turn out to be of this kind.
+    #[track_caller]
+    pub fn verify_over(&self, kind: &str, flags: &str) -> Ended {
+        let ended = self.start_client(flags).wait();
+        let info = &ended.json()["test_info"];
+        let ran_on = [&info["transport"], &info["Connection_type"], &info["Device"]];
+        assert_eq!(ran_on, ["verbs", kind, &devices()[1]]);
+        assert_eq!(ended.header("Connection type"), Some(kind));
+        ended
+    }
+
+    /// Starts a client with `--verify` on the second device.
+    pub fn start_client(&self, flags: &str) -> Weft {
         let (Self { test, port, .. }, [_, device]) = (self, devices());
         // On a busy host, an emulated CPU can be slow to set up.
         let flags = format!("{flags} -d {device} --verify --timeout 60 --out_json -p {port}");
-        let ended = Weft::run(&format!("{test} {flags} 127.0.0.1"));
-        let info = &ended.json()["test_info"];
-        let ran_on = [&info["transport"], &info["Connection_type"], &info["Device"]];
-        assert_eq!(ran_on, ["verbs", "RC", &device]);
-        ended
+        Weft::start(&format!("{test} {flags} 127.0.0.1"))
     }
 }
 

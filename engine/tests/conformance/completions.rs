@@ -99,43 +99,49 @@ fn a_long_send_completes_only_after_its_match(fabric: Fabric) {
 }
 
 fn a_post_on_an_idle_link_leaves_without_a_poll(fabric: Fabric) {
-    let mut pair = Pair::new(fabric).linked();
-    let (window, remote) = pair.attached(vec![0], Rights::WRITE);
-    for len in [1, EAGER_LIMIT, LONG] {
+    fabric.without_loss(|fabric| {
+        let mut pair = Pair::new(fabric).linked();
+        let (window, remote) = pair.attached(vec![0], Rights::WRITE);
+        for len in [1, EAGER_LIMIT, LONG] {
+            pair.poll_for(MOMENT);
+            pair.a.send(pair.to_b, vec![1; len]).tag(Tag(len as u64)).post().unwrap();
+            pair.b.until_some("the send arrives", |b| b.peek(Tag(len as u64)).unwrap());
+        }
+        pair.receive(Tag(LONG as u64), LONG);
+
         pair.poll_for(MOMENT);
-        pair.a.send(pair.to_b, vec![1; len]).tag(Tag(len as u64)).post().unwrap();
-        pair.b.until_some("the send arrives", |b| b.peek(Tag(len as u64)).unwrap());
-    }
-    pair.receive(Tag(LONG as u64), LONG);
+        pair.a.inject(pair.to_b, &[]).post().unwrap();
+        pair.b.until_some("the inject arrives", |b| b.peek(Filter::untagged()).unwrap());
 
-    pair.poll_for(MOMENT);
-    pair.a.inject(pair.to_b, &[]).post().unwrap();
-    pair.b.until_some("the inject arrives", |b| b.peek(Filter::untagged()).unwrap());
-
-    pair.poll_for(MOMENT);
-    pair.a.write(remote, 0, vec![5]).post().unwrap();
-    pair.b.until("the write arrives", |_| contents(window.memory()) == [5]);
+        pair.poll_for(MOMENT);
+        pair.a.write(remote, 0, vec![5]).post().unwrap();
+        pair.b.until("the write arrives", |_| contents(window.memory()) == [5]);
+    });
 }
 
 fn batched_posts_wait_for_a_submit(fabric: Fabric) {
-    let mut pair = Pair::new(fabric).linked();
-    let receives = [(); 3].map(|()| pair.recv(Filter::untagged(), 1));
-    for byte in 0..3 {
-        pair.a.send(pair.to_b, vec![byte]).batch().post().unwrap();
-    }
-    pair.b.poll_for(MOMENT);
-    assert_eq!(pair.b.poll(), 0);
-    pair.a.submit();
-    assert_eq!(receives.map(|recv| pair.b.finish(0, recv).data()[0]), [0, 1, 2]);
+    fabric.without_loss(|fabric| {
+        let mut pair = Pair::new(fabric).linked();
+        let receives = [(); 3].map(|()| pair.recv(Filter::untagged(), 1));
+        for byte in 0..3 {
+            pair.a.send(pair.to_b, vec![byte]).batch().post().unwrap();
+        }
+        pair.b.poll_for(MOMENT);
+        assert_eq!(pair.b.poll(), 0);
+        pair.a.submit();
+        assert_eq!(receives.map(|recv| pair.b.finish(0, recv).data()[0]), [0, 1, 2]);
+    });
 }
 
 fn a_post_takes_the_batch_before_it_along(fabric: Fabric) {
-    let mut pair = Pair::new(fabric).linked();
-    pair.poll_for(MOMENT);
-    let receives = [(); 2].map(|()| pair.recv(Filter::untagged(), 1));
-    pair.a.inject(pair.to_b, &[0]).batch().post().unwrap();
-    pair.a.inject(pair.to_b, &[1]).post().unwrap();
-    assert_eq!(receives.map(|recv| pair.b.finish(0, recv).data()[0]), [0, 1]);
+    fabric.without_loss(|fabric| {
+        let mut pair = Pair::new(fabric).linked();
+        pair.poll_for(MOMENT);
+        let receives = [(); 2].map(|()| pair.recv(Filter::untagged(), 1));
+        pair.a.inject(pair.to_b, &[0]).batch().post().unwrap();
+        pair.a.inject(pair.to_b, &[1]).post().unwrap();
+        assert_eq!(receives.map(|recv| pair.b.finish(0, recv).data()[0]), [0, 1]);
+    });
 }
 
 /// A pair whose A has one completion ready on each half.

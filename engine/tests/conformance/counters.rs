@@ -72,28 +72,30 @@ fn a_wait_polls_until_its_threshold_or_times_out(fabric: Fabric) {
 }
 
 fn a_wait_for_any_names_the_counter_that_reached_its_threshold(fabric: Fabric) {
-    let mut pair = Pair::new(fabric);
-    for options in methods(fabric) {
-        let (_one, to_first, first) = offer(&mut pair, vec![0], options);
-        let (_other, to_second, second) = offer(&mut pair, vec![0], options);
-        let wanted = [(&first, 2), (&second, 1)];
-        put(&mut pair, to_first, 0, vec![1], 0);
-        await_count(&mut pair, &first, 1);
-        let error = pair.b.wait_any_counter(&wanted, MOMENT).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::TimedOut);
+    fabric.without_loss(|fabric| {
+        let mut pair = Pair::new(fabric);
+        for options in methods(fabric) {
+            let (_one, to_first, first) = offer(&mut pair, vec![0], options);
+            let (_other, to_second, second) = offer(&mut pair, vec![0], options);
+            let wanted = [(&first, 2), (&second, 1)];
+            put(&mut pair, to_first, 0, vec![1], 0);
+            await_count(&mut pair, &first, 1);
+            let error = pair.b.wait_any_counter(&wanted, MOMENT).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::TimedOut);
 
-        std::thread::scope(|scope| {
-            let waiter = scope.spawn(|| Counter::wait_any(&wanted, PATIENCE));
-            put(&mut pair, to_second, 0, vec![1], 0);
-            pair.until("the waiter wakes", |_| waiter.is_finished());
-            assert_eq!(waiter.join().unwrap().unwrap(), 1);
-        });
-        second.reset();
-        put(&mut pair, to_first, 0, vec![1], 0);
-        pair.a.submit();
-        assert_eq!(pair.b.wait_any_counter(&wanted, PATIENCE).unwrap(), 0);
-    }
-    assert_eq!(pair.b.wait_any_counter(&[], PATIENCE).unwrap_err().kind(), ErrorKind::Invalid);
+            std::thread::scope(|scope| {
+                let waiter = scope.spawn(|| Counter::wait_any(&wanted, PATIENCE));
+                put(&mut pair, to_second, 0, vec![1], 0);
+                pair.until("the waiter wakes", |_| waiter.is_finished());
+                assert_eq!(waiter.join().unwrap().unwrap(), 1);
+            });
+            second.reset();
+            put(&mut pair, to_first, 0, vec![1], 0);
+            pair.a.submit();
+            assert_eq!(pair.b.wait_any_counter(&wanted, PATIENCE).unwrap(), 0);
+        }
+        assert_eq!(pair.b.wait_any_counter(&[], PATIENCE).unwrap_err().kind(), ErrorKind::Invalid);
+    });
 }
 
 fn resets_that_race_notifications_lose_none(fabric: Fabric) {

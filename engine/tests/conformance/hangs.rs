@@ -121,7 +121,7 @@ fn a_peer_that_is_cut_off_ends_every_wait_within_the_timeout(fabric: Fabric) {
         let hosts = Hosts::new();
         let mut pair = hosts.pair(|side| hasty(fabric, side));
         let switch = |dropping| {
-            if let Fabric::Strict(network) = fabric {
+            if let Some(network) = fabric.network() {
                 network.set_dropping(dropping);
             }
         };

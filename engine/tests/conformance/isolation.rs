@@ -39,7 +39,11 @@ fn a_completed_long_write_lands_though_its_origin_is_dropped(fabric: Fabric) {
     let (window, remote) = pair.attached(vec![0; len], Rights::WRITE);
     pair.write(remote, 0, pattern(1, len));
     let write = pair.a.write(remote, 0, pattern(2, len)).level(Level::Inject).post().unwrap();
-    pair.a.finish(0, write);
+    match fabric.link_kind() {
+        // The buffer is what a lost packet is sent again from, so it is held until the target has polled.
+        Some(LinkKind::Ud) => pair.finish(A, write),
+        _ => pair.a.finish(0, write),
+    };
     let Pair { a, mut b, .. } = pair;
     drop(a);
     // Long enough for the control thread to report the loss before the target looks.

@@ -194,29 +194,32 @@ fn a_receive_that_has_matched_does_not_time_out(fabric: Fabric) {
 }
 
 fn a_wait_on_a_peer_ends_at_its_count_its_timeout_or_its_loss(fabric: Fabric) {
-    let mut pair = Pair::new(fabric).linked();
-    let options = WindowOptions::new(Rights::WRITE).counters(1);
-    let window = pair.b.allocate_window(1, options).unwrap();
-    let (counter, remote) = (window.counter(0).unwrap(), pair.a.attach(pair.to_b, &window.key()));
-    let (remote, to_a) = (remote.unwrap(), pair.to_a);
-    pair.until_some("the key is traded", |pair| pair.a.window_info(remote).unwrap());
-    pair.a.write(remote, 0, vec![1]).notify(0).post().unwrap();
-    pair.a.submit();
-    let Pair { a, mut b, .. } = pair;
-    assert_eq!(b.wait_counter_from(to_a, &counter, 1, PATIENCE).unwrap(), 1);
+    fabric.without_loss(|fabric| {
+        let mut pair = Pair::new(fabric).linked();
+        let options = WindowOptions::new(Rights::WRITE).counters(1);
+        let window = pair.b.allocate_window(1, options).unwrap();
+        let (counter, remote) =
+            (window.counter(0).unwrap(), pair.a.attach(pair.to_b, &window.key()));
+        let (remote, to_a) = (remote.unwrap(), pair.to_a);
+        pair.until_some("the key is traded", |pair| pair.a.window_info(remote).unwrap());
+        pair.a.write(remote, 0, vec![1]).notify(0).post().unwrap();
+        pair.a.submit();
+        let Pair { a, mut b, .. } = pair;
+        assert_eq!(b.wait_counter_from(to_a, &counter, 1, PATIENCE).unwrap(), 1);
 
-    // Another peer's loss does not end it.
-    let port = Port::reserve();
-    let absent = b.endpoint().insert_host(&port.address().to_string()).unwrap();
-    b.start_connect(absent).unwrap();
-    let error = b.wait_counter_from(to_a, &counter, 2, MOMENT).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
+        // Another peer's loss does not end it.
+        let port = Port::reserve();
+        let absent = b.endpoint().insert_host(&port.address().to_string()).unwrap();
+        b.start_connect(absent).unwrap();
+        let error = b.wait_counter_from(to_a, &counter, 2, MOMENT).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::TimedOut, "{error}");
 
-    drop(a);
-    for _ in 0..2 {
-        let error = b.wait_counter_from(to_a, &counter, 2, PATIENCE).unwrap_err();
-        assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
-        assert_names(&error, &[&to_a.to_string()]);
-    }
-    assert_eq!(b.wait_counter_from(to_a, &counter, 1, PATIENCE).unwrap(), 1);
+        drop(a);
+        for _ in 0..2 {
+            let error = b.wait_counter_from(to_a, &counter, 2, PATIENCE).unwrap_err();
+            assert_eq!(error.kind(), ErrorKind::PeerLost, "{error}");
+            assert_names(&error, &[&to_a.to_string()]);
+        }
+        assert_eq!(b.wait_counter_from(to_a, &counter, 1, PATIENCE).unwrap(), 1);
+    });
 }

@@ -1,8 +1,9 @@
 //! The engine's promises, each tested once through the public API and run on every fabric.
 //!
 //! A test is named `TOPIC::FABRIC::PROMISE`, so `cargo test --test conformance ::tcp::` picks a
-//! fabric. Those on `verbs` are ignored unless asked for, and need `WEFT_TEST_DEVICES`. Those on
-//! `guest` also change their machine, and run only under `scripts/rxe-vm`.
+//! fabric. Those on `verbs` and `verbs_ud` are ignored unless asked for, and need
+//! `WEFT_TEST_DEVICES`. Those on `guest` also change their machine, and run only under
+//! `scripts/rxe-vm`.
 
 #[macro_use]
 #[path = "../harness/mod.rs"]
@@ -24,6 +25,7 @@ mod fences;
 mod flushes;
 mod hangs;
 mod isolation;
+mod kinds;
 mod levels;
 mod losses;
 mod matching;

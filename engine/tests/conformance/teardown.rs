@@ -66,15 +66,17 @@ fn a_closed_context_fails_its_senders_and_spares_its_siblings(fabric: Fabric) {
 }
 
 fn a_dropped_context_first_sends_what_it_accepted(fabric: Fabric) {
-    let Pair { mut a, mut b, to_b, .. } = Pair::new(fabric).linked();
-    for byte in 0..20 {
-        a.inject(to_b, &[byte]).batch().post().unwrap();
-    }
-    drop(a);
-    for byte in 0..20 {
-        let recv = b.recv(Filter::untagged(), vec![0]).post().unwrap();
-        assert_eq!(b.finish(0, recv).data(), [byte]);
-    }
+    fabric.without_loss(|fabric| {
+        let Pair { mut a, mut b, to_b, .. } = Pair::new(fabric).linked();
+        for byte in 0..20 {
+            a.inject(to_b, &[byte]).batch().post().unwrap();
+        }
+        drop(a);
+        for byte in 0..20 {
+            let recv = b.recv(Filter::untagged(), vec![0]).post().unwrap();
+            assert_eq!(b.finish(0, recv).data(), [byte]);
+        }
+    });
 }
 
 fn a_message_whose_sender_has_gone_is_never_received_wrongly(fabric: Fabric) {
@@ -164,20 +166,22 @@ fn handles_can_be_dropped_before_what_uses_them(fabric: Fabric) {
 }
 
 fn forgotten_handles_leave_their_memory_valid(fabric: Fabric) {
-    let mut pair = Pair::new(fabric);
-    let (window, remote) = pair.attached(pattern(0, LONG), Rights::READ);
-    std::mem::forget(window);
-    assert_bytes(&pair.read(remote, 0, LONG), &pattern(0, LONG));
+    fabric.without_loss(|fabric| {
+        let mut pair = Pair::new(fabric);
+        let (window, remote) = pair.attached(pattern(0, LONG), Rights::READ);
+        std::mem::forget(window);
+        assert_bytes(&pair.read(remote, 0, LONG), &pattern(0, LONG));
 
-    let pool = pair.a.pool(1, LONG).unwrap();
-    pair.a.read(remote, 0, pool.take().unwrap()).post().unwrap();
-    pair.send(Tag(1), pattern(1, EAGER_LIMIT));
-    pair.a.submit();
-    let Pair { a, mut b, .. } = pair;
-    std::mem::forget(a);
-    let recv = b.recv(Tag(1), vec![0; EAGER_LIMIT]).post().unwrap();
-    assert_bytes(b.finish(0, recv).data(), &pattern(1, EAGER_LIMIT));
-    assert_eq!(pool.available(), 0, "a buffer that may still be written is never handed out");
+        let pool = pair.a.pool(1, LONG).unwrap();
+        pair.a.read(remote, 0, pool.take().unwrap()).post().unwrap();
+        pair.send(Tag(1), pattern(1, EAGER_LIMIT));
+        pair.a.submit();
+        let Pair { a, mut b, .. } = pair;
+        std::mem::forget(a);
+        let recv = b.recv(Tag(1), vec![0; EAGER_LIMIT]).post().unwrap();
+        assert_bytes(b.finish(0, recv).data(), &pattern(1, EAGER_LIMIT));
+        assert_eq!(pool.available(), 0, "a buffer that may still be written is never handed out");
+    });
 }
 
 fn either_side_can_close_during_a_connect(fabric: Fabric) {

@@ -25,7 +25,7 @@ fn connect_reports_the_transport(fabric: Fabric) {
     for _ in 0..2 {
         let link = context.connect(peer).unwrap();
         assert_eq!((link.transport, link.target), (fabric.transport(), peer.context(0)));
-        assert_eq!(link.device, fabric.device(A));
+        assert_eq!((link.kind, link.device), (fabric.link_kind(), fabric.device(A)));
         let on_verbs = link.transport == Transport::Verbs;
         assert_eq!((link.gid_index.is_some(), link.mtu.is_some()), (on_verbs, on_verbs));
     }

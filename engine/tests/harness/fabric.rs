@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use weftline::{Builder, Context, Endpoint, Io, Transport};
+use weftline::{Builder, Context, Endpoint, Io, LinkKind, Transport};
 use weftline_verbs::strict::{Network, Nic};
 
 use super::PATIENCE;
@@ -23,6 +23,10 @@ pub enum Fabric {
     Verbs,
     /// Two devices in memory, which enforce what Soft-RoCE forgives.
     Strict(Network),
+    /// UD links on strict devices, which lose, repeat and reorder datagrams.
+    Ud(Network),
+    /// UD links on the devices of `Verbs`.
+    VerbsUd,
 }
 
 /// Ends a strict network with its test, and fails the test if a rule was broken.
@@ -48,6 +52,20 @@ impl Fabric {
         Self::on_nics([larger, Nic::default()], |fabric, _| test(fabric));
     }
 
+    /// Runs `test` over UD, on two strict NICs that each mistreat a tenth of the datagrams in each way.
+    pub fn on_ud(test: impl FnOnce(Self)) {
+        let lossy = Nic { loss: 10, duplication: 10, reordering: 10, ..Nic::default() };
+        Self::on_nics([Nic { mtu: 4096, ..lossy }, lossy], |_, network| test(Self::Ud(network)));
+    }
+
+    /// Runs `test` on this fabric, or on its like that loses nothing. It is for tests in which a sender
+    /// does not poll, and so could not send a lost datagram again.
+    pub fn without_loss(self, test: impl FnOnce(Self)) {
+        let Self::Ud(_) = self else { return test(self) };
+        let nic = Nic { duplication: 10, ..Nic::default() };
+        Self::on_nics([nic; 2], |_, network| test(Self::Ud(network)));
+    }
+
     /// Runs `test` on a network of its own, with a strict NIC for each side.
     pub fn on_nics<T>(nics: [Nic; 2], test: impl FnOnce(Self, Network) -> T) -> T {
         let seed = std::env::var("WEFT_TEST_SEED")
@@ -59,7 +77,28 @@ impl Fabric {
     pub fn transport(self) -> Transport {
         match self {
             Self::Tcp | Self::Epoll => Transport::Tcp,
-            Self::Verbs | Self::Strict(_) => Transport::Verbs,
+            Self::Verbs | Self::Strict(_) | Self::Ud(_) | Self::VerbsUd => Transport::Verbs,
+        }
+    }
+
+    pub fn link_kind(self) -> Option<LinkKind> {
+        match self {
+            Self::Tcp | Self::Epoll => None,
+            Self::Verbs | Self::Strict(_) => Some(LinkKind::Rc),
+            Self::Ud(_) | Self::VerbsUd => Some(LinkKind::Ud),
+        }
+    }
+
+    /// Whether the NIC does the reads and writes of its links. If not, they are streams.
+    pub fn is_native(self) -> bool {
+        self.link_kind() == Some(LinkKind::Rc)
+    }
+
+    /// The network of its devices, if they are strict ones.
+    pub fn network(self) -> Option<Network> {
+        match self {
+            Self::Strict(network) | Self::Ud(network) => Some(network),
+            Self::Tcp | Self::Epoll | Self::Verbs | Self::VerbsUd => None,
         }
     }
 
@@ -75,8 +114,11 @@ impl Fabric {
     pub fn mixed(self, side: usize) -> Builder {
         let mut builder =
             Endpoint::builder().listen((Ipv4Addr::LOCALHOST, 0)).timeout(PATIENCE * 2);
-        if let Self::Strict(network) = self {
+        if let Some(network) = self.network() {
             builder = builder.verbs_library(network.library());
+        }
+        if self.link_kind() == Some(LinkKind::Ud) {
+            builder = builder.link_kind(LinkKind::Ud);
         }
         if self == Self::Epoll {
             builder = builder.io(Io::Epoll);
@@ -88,10 +130,10 @@ impl Fabric {
     }
 
     pub fn device(self, side: usize) -> Option<String> {
-        if let Self::Strict(_) = self {
+        if self.network().is_some() {
             return Some(Network::device_name(side % 2));
         }
-        (self == Self::Verbs).then(|| {
+        (self.transport() == Transport::Verbs).then(|| {
             let names = std::env::var("WEFT_TEST_DEVICES")
                 .expect("WEFT_TEST_DEVICES must name one or two RDMA devices, as in rxe0,rxe1");
             names.split(',').cycle().nth(side).unwrap().to_owned()

@@ -20,7 +20,11 @@ impl Log {
     }
 
     pub fn mentions(&self, text: &str) -> bool {
-        LINES.lock().unwrap().iter().any(|line| line.contains(text))
+        self.count(text) > 0
+    }
+
+    pub fn count(&self, text: &str) -> usize {
+        LINES.lock().unwrap().iter().filter(|line| line.contains(text)).count()
     }
 }
 

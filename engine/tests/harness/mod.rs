@@ -61,7 +61,7 @@ pub fn assert_lost(error: &Error) {
 ///
 /// - `every_fabric`: they stay in this process.
 /// - `real_fabrics`: they stay in this process, and would measure the strict NIC by mistake.
-/// - `with_rdma`: they stay in this process, and need a fabric with an RDMA device.
+/// - `with_rdma`: they stay in this process, and need a fabric with RC links.
 /// - `without_devices`: they are `sandboxed`, where a real RDMA device does not reach, or test logic
 ///   that no device takes part in.
 /// - `on_sockets`: they are about the sockets of TCP links.
@@ -90,7 +90,17 @@ macro_rules! suite {
             );
         }
         mod strict {
-            suite!(@strict $($($every)*)? $($($rdma)*)? $($($boxed)*)?);
+            suite!(@strict on_strict, $($($every)*)? $($($rdma)*)? $($($boxed)*)?);
+        }
+        mod ud {
+            suite!(@strict on_ud, $($($every)*)? $($($boxed)*)?);
+        }
+        mod verbs_ud {
+            suite!(
+                @each VerbsUd,
+                ignore = "needs an RDMA device: scripts/test runs it on Soft-RoCE",
+                $($($every)*)? $($($process)*)?
+            );
         }
         mod verbs {
             suite!(
@@ -100,11 +110,11 @@ macro_rules! suite {
             );
         }
     };
-    (@strict $($test:ident)*) => {$(
+    (@strict $on:ident, $($test:ident)*) => {$(
         #[test]
         fn $test() {
             crate::harness::enter(module_path!(), stringify!($test));
-            crate::harness::Fabric::on_strict(super::$test);
+            crate::harness::Fabric::$on(super::$test);
         }
     )*};
     (@each $fabric:ident, $attribute:meta, $($test:ident)*) => {$(

@@ -30,7 +30,7 @@ pub fn sandboxed(fabric: Fabric, body: impl FnOnce()) {
         }
         shell("ip link set lo up");
         body();
-        if let Fabric::Strict(network) = fabric {
+        if let Some(network) = fabric.network() {
             assert_eq!(network.take_violations(), [""; 0]);
         }
     });
