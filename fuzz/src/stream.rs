@@ -1,12 +1,10 @@
 //! The framing of a TCP link's bytes. The simulator moves whole frames, so this is checked apart.
 
+use weftline_transport::Inbox;
 use weftline_transport::frame::{BadLength, MAX_LEN, PREFIX_LEN};
 
 use crate::heap;
 use crate::input::Input;
-
-#[path = "../../uring/src/inbox.rs"]
-mod inbox;
 
 /// However a stream is cut, it gives the frames that reading it whole gives, or the same refusal.
 pub(crate) fn stream(input: &mut Input) -> bool {
@@ -19,7 +17,7 @@ pub(crate) fn stream(input: &mut Input) -> bool {
     input.damage(&mut bytes);
     let (expected, ending) = read_whole(&bytes);
 
-    let (mut inbox, mut rest, mut seen) = (inbox::Inbox::default(), &bytes[..], 0);
+    let (mut inbox, mut rest, mut seen) = (Inbox::default(), &bytes[..], 0);
     let fed = heap::within(3 * (PREFIX_LEN + MAX_LEN) as isize, || {
         while !rest.is_empty() {
             let len = rest.len().min(input.pick(&[1000, 1, 1, 2, 3, 256, MAX_LEN, usize::MAX]));
