@@ -47,6 +47,11 @@ impl Wire {
         let reach = if self.carrier == Carrier::Rc { Rc::REACH } else { Tcp::REACH };
         reach == Reach::Native
     }
+
+    /// Whether a relay on its path could acknowledge bytes that never reach the peer.
+    pub(crate) fn is_socket(self) -> bool {
+        !matches!(self.carrier, Carrier::Rc | Carrier::Ud)
+    }
 }
 
 /// Calls the transport that carries `wire`.

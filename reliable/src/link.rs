@@ -11,6 +11,8 @@ use crate::{Micros, WINDOW, is_after};
 
 /// The protocol posts a pull in the poll that delivers its frame, so this is ample.
 const MOST_POLLS_WAITING: u8 = 16;
+/// A context that seldom polls seldom tries again, and chance alone can lose a few packets in a row.
+const FEWEST_TRIES: u8 = 16;
 /// How many spare rooms a context keeps for good.
 const ROOMS_KEPT: usize = 16;
 
@@ -78,8 +80,11 @@ pub(crate) struct Link<A> {
     /// When the packet that was last echoed had been sent, until the clock is next read.
     sample: Micros,
     room: Option<Box<Room>>,
-    /// Whether anything has been acknowledged, and whether anything waited, when last asked.
+    /// Whether anything has been acknowledged since its flow was asked about.
     moved: bool,
+    /// The packets sent since anything was.
+    tries: u8,
+    /// Whether anything waited when its flow was last asked about.
     waited: bool,
     polls_waiting: u8,
     /// The stream has lost its meaning, so the rest of it is thrown away.
@@ -106,6 +111,7 @@ impl<A> Link<A> {
             sample: 0,
             room: None,
             moved: false,
+            tries: 0,
             waited: false,
             polls_waiting: 0,
             garbled: false,
@@ -167,7 +173,7 @@ impl<A> Link<A> {
             let space = Header { cookie: self.peer_cookie, receipt, data }.encode(space);
             room.outgoing.send(index, self.order, space);
             self.owes_ack &= receipt.holes;
-            sent = true;
+            (sent, self.tries) = (true, self.tries.saturating_add(1));
         }
         (sent, true)
     }
@@ -225,7 +231,9 @@ impl<A> Link<A> {
         let is_later = is_after(receipt.echo, self.echoed) && !is_after(receipt.echo, self.order);
         let news = room.outgoing.on_receipt(self.first, receipt, held, &mut self.pace, sink);
         self.first = self.first.wrapping_add(news.delivered);
-        self.moved |= news.moved;
+        if news.moved {
+            (self.moved, self.tries) = (true, 0);
+        }
         self.sample = self.sample.max(news.sample);
         if is_whole && is_later {
             self.echoed = receipt.echo;
@@ -275,7 +283,7 @@ impl<A> Link<A> {
     pub(crate) fn flow(&mut self) -> Flow {
         let (waits, moved) = (!self.is_settled(), std::mem::take(&mut self.moved));
         match (std::mem::replace(&mut self.waited, waits), waits) {
-            (true, true) if !moved => Flow::Blocked,
+            (true, true) if !moved && self.tries >= FEWEST_TRIES => Flow::Blocked,
             (_, false) if !moved => Flow::Idle,
             _ => Flow::Moving,
         }

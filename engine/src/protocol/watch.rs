@@ -207,10 +207,10 @@ impl Protocol {
             return;
         };
         let silent = std::mem::replace(&mut link.watched, link.received) == link.received;
-        // On a native link an answer can wait behind the peer's long writes, which we do not see.
+        // On verbs an answer can wait behind the peer's long writes or lost packets, which it watches.
         let unanswered = (link.probed.frames > link.confirmed.frames || link.asked > 0)
             && silent
-            && !link.wire.is_native();
+            && link.wire.is_socket();
         let flow = wires.flow(link.wire);
         if flow == Flow::Moving || (flow == Flow::Idle && !unanswered) {
             link.stall = None;

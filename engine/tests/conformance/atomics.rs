@@ -443,7 +443,7 @@ fn the_nic_domain_refuses_an_origin_on_tcp(fabric: Fabric) {
     let mut pair = Pair::open(Fabric::Tcp.builder(A), fabric.mixed(B));
     let (window, remote) = offer(&mut pair, 8, on_the_nic());
     let add = pair.a.fetch_atomic(remote, 0, Add, 1_u64).post();
-    assert_refused(&mut pair, add, ErrorKind::Unsupported, "verbs");
+    assert_refused(&mut pair, add, ErrorKind::Unsupported, "an RC link");
     assert_untouched(&mut pair, window.memory());
     assert_eq!(pair.read(remote, 0, 8), [0; 8]);
 }

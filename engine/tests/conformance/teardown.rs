@@ -174,12 +174,14 @@ fn forgotten_handles_leave_their_memory_valid(fabric: Fabric) {
 
         let pool = pair.a.pool(1, LONG).unwrap();
         pair.a.read(remote, 0, pool.take().unwrap()).post().unwrap();
-        pair.send(Tag(1), pattern(1, EAGER_LIMIT));
+        // On UD, more than the congestion window would need the sender to poll.
+        let len = if fabric.link_kind() == Some(LinkKind::Ud) { 64 } else { EAGER_LIMIT };
+        pair.send(Tag(1), pattern(1, len));
         pair.a.submit();
         let Pair { a, mut b, .. } = pair;
         std::mem::forget(a);
-        let recv = b.recv(Tag(1), vec![0; EAGER_LIMIT]).post().unwrap();
-        assert_bytes(b.finish(0, recv).data(), &pattern(1, EAGER_LIMIT));
+        let recv = b.recv(Tag(1), vec![0; len]).post().unwrap();
+        assert_bytes(b.finish(0, recv).data(), &pattern(1, len));
         assert_eq!(pool.available(), 0, "a buffer that may still be written is never handed out");
     });
 }
