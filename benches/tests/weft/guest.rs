@@ -89,11 +89,14 @@ fn rc_verifies_with_loss_and_with_reordering() {
 
 /// The type of each queue pair that a process has, such as `RC`.
 fn queue_pairs_of(pid: u32) -> Vec<String> {
-    let (text, owner) = (shell("rdma res show qp"), format!(" pid {pid} "));
-    let types = text.lines().filter(|line| line.contains(&owner)).map(|line| {
-        line.split_whitespace().skip_while(|&word| word != "type").nth(1).unwrap().to_owned()
-    });
-    types.collect()
+    // The kernel names the thread that made it.
+    let is_ours = |id: &str| std::fs::exists(format!("/proc/{pid}/task/{id}")).unwrap();
+    let field = |line: &str, name| {
+        line.split_whitespace().skip_while(|&word| word != name).nth(1).map(str::to_owned)
+    };
+    let text = shell("rdma res show qp");
+    let ours = text.lines().filter(|line| field(line, "pid").is_some_and(|id| is_ours(&id)));
+    ours.map(|line| field(line, "type").unwrap()).collect()
 }
 
 #[test]
