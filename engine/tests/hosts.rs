@@ -80,7 +80,12 @@ fn with_64_kib_of_lockable_memory_tcp_works_and_verbs_says_why_not(fabric: Fabri
         assert_eq!(link.transport, Transport::Tcp);
 
         if fabric.transport() == Transport::Verbs {
-            let required = fabric.builder(A).open().and_then(|endpoint| endpoint.token(0)?.open());
+            // A UD queue pair is made only for a first link, so it is RC that fails as its context opens.
+            let required = fabric
+                .builder(A)
+                .link_kind(LinkKind::Rc)
+                .open()
+                .and_then(|endpoint| endpoint.token(0)?.open());
             for reason in [&required.unwrap_err().to_string(), &link.passed_over[0].1] {
                 assert_names(reason, &["cannot register", "iB on ", "64 KiB", "ulimit -l"]);
             }

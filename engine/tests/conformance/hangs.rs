@@ -287,7 +287,8 @@ mod guest {
     #[ignore = "needs the guest: scripts/test runs it there"]
     fn an_rdma_path_that_drops_everything_loses_the_link_and_tcp_stands_in_until_it_is_back() {
         let fabric = Fabric::Verbs;
-        let [a, b] = [A, B].map(|side| fabric.mixed(side).timeout(fabric.short_timeout()));
+        // Connecting a queue pair over a dead path can hold up the heartbeats for a second or more.
+        let [a, b] = [A, B].map(|side| fabric.mixed(side).timeout(2 * fabric.short_timeout()));
         let mut pair = Pair::open(a, b).linked();
         let cut = Change::lose_packets(&["veth0", "veth1"]);
         assert_only_the_link_is_lost(fabric, &mut pair, send_one);
