@@ -8,18 +8,27 @@ use crate::WINDOW;
 
 /// The most packets that all of a context's links hold. Past it they are dropped, and sent again.
 const MOST_HELD: usize = 4096;
+/// How many spare buffers a context keeps while it has links.
+const BUFFERS_KEPT: usize = 64;
 
 /// The buffers for held packets, which a context's links share.
 #[derive(Default)]
 pub(crate) struct Shelf {
     spare: Vec<Vec<u8>>,
     in_use: usize,
+    /// The fewest that have been spare since the last trimming.
+    unneeded: usize,
+    /// The longest packet so far. Buffers are made this long, so that they need not grow one by one.
+    longest: usize,
 }
 
 impl Shelf {
     fn copy(&mut self, bytes: &[u8]) -> Option<Vec<u8>> {
         self.in_use = Some(self.in_use + 1).filter(|&count| count <= MOST_HELD)?;
         let mut copy = self.spare.pop().unwrap_or_default();
+        self.unneeded = self.unneeded.min(self.spare.len());
+        self.longest = self.longest.max(bytes.len());
+        copy.reserve_exact(self.longest);
         copy.extend_from_slice(bytes);
         Some(copy)
     }
@@ -28,6 +37,12 @@ impl Shelf {
         bytes.clear();
         self.in_use -= 1;
         self.spare.push(bytes);
+    }
+
+    /// Frees the buffers that have lain unused since the last call.
+    pub(crate) fn trim(&mut self) {
+        self.spare.truncate((self.spare.len() - self.unneeded).max(BUFFERS_KEPT));
+        self.unneeded = self.spare.len();
     }
 }
 
@@ -141,5 +156,23 @@ impl Incoming {
     pub(crate) fn fail(self, shelf: &mut Shelf, sink: &mut impl Sink) {
         self.held.into_iter().flatten().for_each(|(_, bytes)| shelf.put_back(bytes));
         self.pulls.iter().for_each(|work| sink.finished(work.token, Outcome::Failed));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn buffers_that_a_burst_took_are_freed_once_they_lie_unused() {
+        let mut shelf = Shelf::default();
+        let burst = |shelf: &mut Shelf, most| {
+            let held: Vec<_> = (0..most).map_while(|_| shelf.copy(&[7; 100])).collect();
+            held.into_iter().for_each(|bytes| shelf.put_back(bytes));
+            shelf.trim();
+            shelf.spare.len()
+        };
+        let kept = [2 * MOST_HELD, 300, 300, 0].map(|most| burst(&mut shelf, most));
+        assert_eq!(kept, [MOST_HELD, 300, 300, BUFFERS_KEPT]);
     }
 }

@@ -13,6 +13,8 @@ use crate::{Micros, WINDOW, is_after};
 const MOST_POLLS_WAITING: u8 = 16;
 /// A context that seldom polls seldom tries again, and chance alone can lose a few packets in a row.
 const FEWEST_TRIES: u8 = 16;
+/// How often a link that is about to go repeats its last ack, since the peer cannot ask for it again.
+const LAST_ACKS: u8 = 6;
 /// How many spare rooms a context keeps for good.
 const ROOMS_KEPT: usize = 16;
 
@@ -52,6 +54,7 @@ impl Supplies {
         if self.calls >= links {
             self.rooms.truncate((self.rooms.len() - self.unneeded).max(ROOMS_KEPT));
             (self.unneeded, self.calls) = (self.rooms.len(), 0);
+            self.shelf.trim();
         }
     }
 
@@ -76,6 +79,8 @@ pub(crate) struct Link<A> {
     next: u32,
     echo: u32,
     pub(crate) owes_ack: bool,
+    /// The repeats that are left. They run down as the link lies idle.
+    last_acks: u8,
     pace: Pace,
     /// When the packet that was last echoed had been sent, until the clock is next read.
     sample: Micros,
@@ -107,6 +112,7 @@ impl<A> Link<A> {
             next: start,
             echo: start,
             owes_ack: false,
+            last_acks: 0,
             pace: Pace::new((path.receives / 2).clamp(1, WINDOW), start),
             sample: 0,
             room: None,
@@ -193,6 +199,15 @@ impl<A> Link<A> {
         }
     }
 
+    /// Sends an ack ahead of the link's end. Returns whether the peer has been sent enough of them.
+    pub(crate) fn take_leave(&mut self, port: &mut impl Port<Address = A>) -> bool {
+        if !self.owes_ack && self.last_acks > 0 {
+            (self.owes_ack, self.last_acks) = (true, self.last_acks - 1);
+        }
+        self.acknowledge(port);
+        !self.owes_ack && self.last_acks == 0
+    }
+
     /// Handles a packet. Returns whether the link now needs the time.
     #[inline]
     pub(crate) fn receive(
@@ -206,7 +221,7 @@ impl<A> Link<A> {
         let learned = self.on_receipt(header.receipt, held, sink);
         if let Some(data) = header.data.filter(|_| !self.garbled) {
             self.echo = if is_after(data.order, self.echo) { data.order } else { self.echo };
-            self.owes_ack = true;
+            (self.owes_ack, self.last_acks) = (true, LAST_ACKS);
             let ahead = data.sequence.wrapping_sub(self.next) as usize;
             let incoming = &mut self.room(supplies).incoming;
             let is_next = ahead == 0 && !incoming.is_waiting();
@@ -281,6 +296,8 @@ impl<A> Link<A> {
     }
 
     pub(crate) fn flow(&mut self) -> Flow {
+        // A peer that polls and lacks an ack has asked for it several times since the last call.
+        self.last_acks /= 2;
         let (waits, moved) = (!self.is_settled(), std::mem::take(&mut self.moved));
         match (std::mem::replace(&mut self.waited, waits), waits) {
             (true, true) if !moved && self.tries >= FEWEST_TRIES => Flow::Blocked,

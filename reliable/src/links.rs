@@ -142,6 +142,10 @@ impl<P: Port> Reliable<P> {
         let entry = self.links[id as usize].take().expect("an ending link exists");
         self.by_cookie.remove(&entry.link.cookie);
         self.port.retire(entry.link.report_end(id, &mut self.supplies, sink));
+        // Only a link's sweep trims them.
+        if self.by_cookie.is_empty() {
+            self.supplies = Supplies::default();
+        }
     }
 
     /// Returns whether anything came.
@@ -269,9 +273,9 @@ impl<P: Port> Transport for Reliable<P> {
 
     fn settle(&mut self, id: LinkId) -> bool {
         let Some(Some(entry)) = self.links.get_mut(id as usize) else { return true };
-        entry.link.acknowledge(&mut self.port);
+        let has_left = entry.link.take_leave(&mut self.port);
         self.port.ring();
-        entry.link.is_settled() && (entry.link.ending.is_some() || !entry.link.owes_ack)
+        entry.link.is_settled() && (entry.link.ending.is_some() || has_left)
     }
 
     fn flow(&mut self, id: LinkId) -> Flow {

@@ -231,3 +231,19 @@ fn damaged_packets_harm_only_the_link_that_they_name() {
         assert!(incast.received()[1] > before && !incast.seen.closed.contains(&1), "seed {seed}");
     }
 }
+
+#[test]
+fn a_sender_hears_that_its_data_arrived_though_the_receiver_goes_once_it_has_settled() {
+    for seed in 0..200 {
+        let mut incast = Incast::new(seed, 1, 64, 10);
+        incast.run(1, Some(100));
+        while incast.received() != [100] || !incast.receiver.settle(0) {
+            incast.run(1, None);
+        }
+        incast.receiver.shut_down();
+        // Its NIC sends what it was given.
+        incast.receiver.attach(0, Path { address: 1, cookies: [7, 7], mtu: MTU, receives: 512 });
+        incast.run(400, None);
+        assert!(incast.senders[0].0.settle(0), "seed {seed}");
+    }
+}
