@@ -8,6 +8,7 @@
 #![cfg(any(test, feature = "libfuzzer"))]
 
 mod control;
+mod ends;
 mod frames;
 mod handshake;
 mod heap;
@@ -15,6 +16,7 @@ mod host_files;
 mod input;
 mod messages;
 mod names;
+mod packets;
 mod scene;
 #[cfg(test)]
 mod seeded;
@@ -25,6 +27,7 @@ pub use frames::frames;
 pub use handshake::handshake;
 pub use host_files::host_files;
 pub use names::names;
+pub use packets::packets;
 
 /// Asserts that a message can be shown on a terminal.
 #[track_caller]

@@ -48,6 +48,11 @@ fn forged_control_messages_harm_only_their_own_session() {
 }
 
 #[test]
+fn forged_packets_harm_only_the_link_that_they_name() {
+    run("packets", crate::packets, 1000);
+}
+
+#[test]
 fn a_stranger_disturbs_nobody() {
     run("handshake", crate::handshake, 300);
 }
