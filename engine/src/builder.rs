@@ -44,6 +44,9 @@ pub struct Builder {
     pub(crate) verbs: weftline_verbs::Choice,
     /// In place of the host's libibverbs.
     pub(crate) verbs_library: Option<&'static weftline_verbs::Library>,
+    /// In place of the real host.
+    #[cfg(feature = "sim")]
+    host: Option<crate::sim::Host>,
     pub(crate) cores: Option<Vec<usize>>,
     pub(crate) level: Level,
     pub(crate) tx_depth: usize,
@@ -67,6 +70,8 @@ impl Default for Builder {
             capabilities: Vec::new(),
             verbs: weftline_verbs::Choice::default(),
             verbs_library: None,
+            #[cfg(feature = "sim")]
+            host: None,
             cores: None,
             level: Level::default(),
             tx_depth: 1024,
@@ -166,6 +171,13 @@ impl Builder {
         Self { verbs_library: Some(library), ..self }
     }
 
+    /// Makes [`open`](Self::open) open the endpoint on a simulated host.
+    #[cfg(feature = "sim")]
+    #[doc(hidden)]
+    pub fn simulated_host(self, host: &crate::sim::Host) -> Self {
+        Self { host: Some(host.clone()), ..self }
+    }
+
     /// The CPUs for pinned contexts, in order. By default they are free cores near the NIC.
     pub fn cores(self, cores: impl IntoIterator<Item = usize>) -> Self {
         Self { cores: Some(cores.into_iter().collect()), ..self }
@@ -201,6 +213,10 @@ impl Builder {
 
     /// Starts listening, and starts the control thread.
     pub fn open(self) -> Result<Endpoint> {
+        #[cfg(feature = "sim")]
+        if let Some(host) = &self.host {
+            return host.open(Self { host: None, ..self.clone() });
+        }
         self.check()?;
         Endpoint::open(self)
     }

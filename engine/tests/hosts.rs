@@ -14,24 +14,30 @@ use harness::*;
 use weftline_topology::{current_cpu, current_node, node_of_address};
 
 suite! {
-    with_processes: [
-        the_defaults_work_with_8_mib_of_lockable_memory,
-        with_64_kib_of_lockable_memory_tcp_works_and_verbs_says_why_not,
-        rounds_of_open_connect_and_close_leave_nothing_behind,
-        peers_that_come_and_go_leave_nothing_behind,
+    on_strict_nics: [a_registration_that_the_lock_limit_refuses_is_explained],
+    alone: [
         signals_have_no_effect,
         a_fork_has_no_effect,
         it_works_where_memory_policy_and_cross_process_reads_are_forbidden,
         pollers_that_share_one_cpu_are_warned_and_take_turns,
     ],
+    with_processes: [
+        the_defaults_work_with_8_mib_of_lockable_memory,
+        with_64_kib_of_lockable_memory_tcp_works_and_verbs_says_why_not,
+        rounds_of_open_connect_and_close_leave_nothing_behind,
+        peers_that_come_and_go_leave_nothing_behind,
+    ],
 }
 
 /// As `alone`, and one at a time: io_uring counts locked memory across a user's processes.
 #[track_caller]
-fn on_a_quiet_host(body: impl FnOnce()) {
+fn on_a_quiet_host(fabric: Fabric, body: impl FnOnce()) {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    alone(body);
+    alone(|| {
+        body();
+        fabric.network().inspect(|network| assert_eq!(network.take_violations(), [""; 0]));
+    });
 }
 
 /// Messages, a write and a read, each both short and long.
@@ -62,7 +68,7 @@ fn become_a_user_who_may_lock(bytes: usize) {
 }
 
 fn the_defaults_work_with_8_mib_of_lockable_memory(fabric: Fabric) {
-    on_a_quiet_host(|| {
+    on_a_quiet_host(fabric, || {
         become_a_user_who_may_lock(8 * MIB);
         let mut pair = Pair::open(fabric.builder(A), fabric.builder(B));
         assert_works(&mut pair);
@@ -71,7 +77,7 @@ fn the_defaults_work_with_8_mib_of_lockable_memory(fabric: Fabric) {
 }
 
 fn with_64_kib_of_lockable_memory_tcp_works_and_verbs_says_why_not(fabric: Fabric) {
-    on_a_quiet_host(|| {
+    on_a_quiet_host(fabric, || {
         become_a_user_who_may_lock(64 * KIB);
         let automatic = || Fabric::Tcp.mixed(A);
         let mut pair = Pair::open(automatic(), automatic());
@@ -80,16 +86,44 @@ fn with_64_kib_of_lockable_memory_tcp_works_and_verbs_says_why_not(fabric: Fabri
         assert_eq!(link.transport, Transport::Tcp);
 
         if fabric.transport() == Transport::Verbs {
-            // A UD queue pair is made only for a first link, so it is RC that fails as its context opens.
-            let required = fabric
-                .builder(A)
-                .link_kind(LinkKind::Rc)
-                .open()
-                .and_then(|endpoint| endpoint.token(0)?.open());
-            for reason in [&required.unwrap_err().to_string(), &link.passed_over[0].1] {
-                assert_names(reason, &["cannot register", "iB on ", "64 KiB", "ulimit -l"]);
-            }
+            assert_blames_the_lock_limit(&link.passed_over[0].1);
+            assert_verbs_blames_the_lock_limit(fabric, || ());
         }
+    });
+}
+
+#[track_caller]
+fn assert_blames_the_lock_limit(reason: &impl ToString) {
+    assert_names(reason, &["cannot register", "iB on ", "64 KiB", "ulimit -l"]);
+}
+
+/// RC registers its buffers as a context opens, and UD at its first link. `refuse` is called just before.
+fn assert_verbs_blames_the_lock_limit(fabric: Fabric, refuse: impl Fn()) {
+    if fabric.is_native() {
+        let endpoint = fabric.builder(A).open().unwrap();
+        refuse();
+        return assert_blames_the_lock_limit(&endpoint.token(0).unwrap().open().unwrap_err());
+    }
+    let mut mixed = Pair::open(fabric.mixed(A), fabric.mixed(B));
+    refuse();
+    let link = mixed.link_up(A, mixed.to_b).unwrap();
+    assert_eq!(link.transport, Transport::Tcp);
+    assert_blames_the_lock_limit(&link.passed_over[0].1);
+    assert_works(&mut mixed);
+    drop(mixed);
+
+    let mut required = Pair::new(fabric);
+    refuse();
+    assert_blames_the_lock_limit(&required.link_up(A, required.to_b).unwrap_err());
+}
+
+/// A strict NIC locks nothing, so it is told to refuse as the kernel would.
+fn a_registration_that_the_lock_limit_refuses_is_explained(fabric: Fabric) {
+    on_a_quiet_host(fabric, || {
+        become_a_user_who_may_lock(64 * KIB);
+        // Before a UD queue pair is made, each end registers a few bytes to try the path.
+        let (network, nth) = (fabric.network().unwrap(), if fabric.is_native() { 1 } else { 3 });
+        assert_verbs_blames_the_lock_limit(fabric, || network.fail("reg_mr", nth));
     });
 }
 
@@ -152,7 +186,7 @@ fn rounds_of_open_connect_and_close_leave_nothing_behind(fabric: Fabric) {
             _ => pair.a.start_connect(pair.to_b).unwrap(),
         }
     };
-    on_a_quiet_host(|| {
+    on_a_quiet_host(fabric, || {
         (0..4).for_each(round);
         let before = Holdings::now();
         (0..fabric.scale(1000, 16)).for_each(round);
@@ -161,7 +195,7 @@ fn rounds_of_open_connect_and_close_leave_nothing_behind(fabric: Fabric) {
 }
 
 fn peers_that_come_and_go_leave_nothing_behind(fabric: Fabric) {
-    on_a_quiet_host(|| {
+    on_a_quiet_host(fabric, || {
         let mut all = vec![open_one(fabric.builder(B))];
         let address = all[0].endpoint().address();
         let visit = |all: &mut Vec<Context>| {
@@ -183,7 +217,7 @@ fn peers_that_come_and_go_leave_nothing_behind(fabric: Fabric) {
 
 fn signals_have_no_effect(fabric: Fabric) {
     extern "C" fn ignore(_: libc::c_int) {}
-    on_a_quiet_host(|| {
+    on_a_quiet_host(fabric, || {
         // SAFETY: all zeroes is a valid action, without `SA_RESTART`, and the handler does nothing.
         unsafe {
             let mut action: libc::sigaction = std::mem::zeroed();
@@ -214,7 +248,7 @@ fn signals_have_no_effect(fabric: Fabric) {
 }
 
 fn a_fork_has_no_effect(fabric: Fabric) {
-    on_a_quiet_host(|| {
+    on_a_quiet_host(fabric, || {
         let mut pair = Pair::new(fabric);
         let (window, remote) = pair.attached(vec![0; LONG], Rights::READ);
         let recv = pair.recv(Tag(1), LONG);
@@ -252,7 +286,7 @@ fn a_fork_has_no_effect(fabric: Fabric) {
 }
 
 fn it_works_where_memory_policy_and_cross_process_reads_are_forbidden(fabric: Fabric) {
-    on_a_quiet_host(|| {
+    on_a_quiet_host(fabric, || {
         let log = Log::capture();
         seccomp::forbid(&[
             libc::SYS_mbind,
@@ -270,7 +304,7 @@ fn it_works_where_memory_policy_and_cross_process_reads_are_forbidden(fabric: Fa
 }
 
 fn pollers_that_share_one_cpu_are_warned_and_take_turns(fabric: Fabric) {
-    on_a_quiet_host(|| {
+    on_a_quiet_host(fabric, || {
         let cpu = current_cpu().unwrap();
         let taskset = [
             "--all-tasks",

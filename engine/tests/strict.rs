@@ -1,5 +1,6 @@
 //! What only the strict NIC can show: hardware that Soft-RoCE is not, and verbs that fail.
 
+#[macro_use]
 mod harness;
 
 use std::fs::File;
@@ -12,6 +13,18 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use harness::*;
 use weftline_verbs::strict::{Atomics, FALLIBLE_VERBS, Network, Nic};
 
+suite! {
+    on_strict_nics: [
+        an_infiniband_port_needs_no_ip_address,
+        a_driver_without_thread_domains_or_inline_data_works,
+        a_path_that_drops_everything_is_passed_over,
+        a_port_that_has_gone_down_is_passed_over,
+        infiniband_and_roce_do_not_meet,
+        any_verb_may_fail_and_every_operation_still_completes,
+        after_a_verb_fails_under_traffic_the_next_link_works,
+    ],
+}
+
 /// Messages, a write and a read, each of `len` bytes.
 #[track_caller]
 fn assert_moves(pair: &mut Pair, len: usize) {
@@ -23,9 +36,8 @@ fn assert_moves(pair: &mut Pair, len: usize) {
     assert_bytes(&pair.read(remote, 0, len), &pattern(1, len));
 }
 
-#[test]
-fn an_infiniband_port_needs_no_ip_address() {
-    Fabric::on_nics([Nic { infiniband: true, ..Nic::default() }; 2], |fabric, _| {
+fn an_infiniband_port_needs_no_ip_address(fabric: Fabric) {
+    fabric.with_nics([Nic { infiniband: true, ..Nic::default() }; 2], |fabric, _| {
         assert_moves(&mut Pair::new(fabric), LONG);
     });
 }
@@ -41,9 +53,8 @@ fn the_gid_that_routes_is_found_among_holes_and_the_smaller_mtu_is_used() {
     });
 }
 
-#[test]
-fn a_driver_without_thread_domains_or_inline_data_works() {
-    Fabric::on_nics(
+fn a_driver_without_thread_domains_or_inline_data_works(fabric: Fabric) {
+    fabric.with_nics(
         [Nic { thread_domains: false, max_inline: 0, ..Nic::default() }; 2],
         |it, _| {
             assert_moves(&mut Pair::new(it), 8);
@@ -91,25 +102,22 @@ fn assert_verbs_is_passed_over(fabric: Fabric, spoil: impl Fn(), reason: &str) {
     assert_names(&required.link_up(A, required.to_b).unwrap_err(), &["verbs", reason]);
 }
 
-#[test]
-fn a_path_that_drops_everything_is_passed_over() {
-    Fabric::on_nics([Nic { never_gives_up: true, ..Nic::default() }; 2], |fabric, network| {
+fn a_path_that_drops_everything_is_passed_over(fabric: Fabric) {
+    fabric.with_nics([Nic { never_gives_up: true, ..Nic::default() }; 2], |fabric, network| {
         assert_verbs_is_passed_over(fabric, || network.set_dropping(true), "RDMA");
     });
 }
 
-#[test]
-fn a_port_that_has_gone_down_is_passed_over() {
+fn a_port_that_has_gone_down_is_passed_over(fabric: Fabric) {
     for side in [A, B] {
-        Fabric::on_nics([Nic::default(); 2], |fabric, network| {
+        fabric.with_nics([Nic::default(); 2], |fabric, network| {
             assert_verbs_is_passed_over(fabric, || network.set_active(side, false), "is down");
         });
     }
 }
 
-#[test]
-fn infiniband_and_roce_do_not_meet() {
-    Fabric::on_nics([Nic { infiniband: true, ..Nic::default() }, Nic::default()], |fabric, _| {
+fn infiniband_and_roce_do_not_meet(fabric: Fabric) {
+    fabric.with_nics([Nic { infiniband: true, ..Nic::default() }, Nic::default()], |fabric, _| {
         assert_verbs_is_passed_over(fabric, || (), "no kind of GID in common");
     });
 }
@@ -363,10 +371,10 @@ fn run_through_a_failure(fabric: Fabric, network: Network) -> Result<(), Error> 
 }
 
 /// Fails the first calls of `verb` one by one, and later ones at growing intervals.
-fn fail_in_turn(verb: &'static str) {
+fn fail_in_turn(fabric: Fabric, verb: &'static str) {
     let calls = std::iter::successors(Some(1), |nth| Some(nth + 1 + nth / 12 * nth));
     for nth in calls.take_while(|&nth| nth < 2000) {
-        let failed = Fabric::on_nics([Nic::default(); 2], |fabric, network| {
+        let failed = fabric.with_nics([Nic::default(); 2], |fabric, network| {
             eprintln!("failing call {nth} of {verb}");
             network.fail(verb, nth);
             let result = run_through_a_failure(fabric, network);
@@ -377,16 +385,38 @@ fn fail_in_turn(verb: &'static str) {
             failed
         });
         if !failed {
-            return assert!(nth > 1, "{verb} was never called");
+            // Over UD the CPU copies every byte, so no device memory is registered.
+            let is_unused = verb == "reg_dmabuf_mr" && !fabric.is_native();
+            return assert!(nth > 1 || is_unused, "{verb} was never called");
         }
     }
 }
 
-#[test]
-fn any_verb_may_fail_and_every_operation_still_completes() {
+fn any_verb_may_fail_and_every_operation_still_completes(fabric: Fabric) {
     std::thread::scope(|scope| {
         for verbs in FALLIBLE_VERBS.chunks(7) {
-            scope.spawn(|| verbs.iter().for_each(|verb| fail_in_turn(verb)));
+            scope.spawn(|| verbs.iter().for_each(|verb| fail_in_turn(fabric, verb)));
         }
     });
+}
+
+/// The verbs that traffic calls. Under UD, the context's one queue pair must come back from each.
+fn after_a_verb_fails_under_traffic_the_next_link_works(fabric: Fabric) {
+    let network = fabric.network().unwrap();
+    let mut pair = Pair::new(fabric).linked();
+    for (verb, nth) in
+        ["post_send", "post_srq_recv", "poll_cq"].into_iter().flat_map(|it| [(it, 1), (it, 6)])
+    {
+        let failed_before = network.counts().failed_calls;
+        network.fail(verb, nth);
+        pair.until("the verb fails", |pair| {
+            _ = pair.a.inject(pair.to_b, &[1; 8]).tag(Tag(1)).post();
+            network.counts().failed_calls > failed_before
+        });
+        // If the link is lost, one side may not have heard yet.
+        let probe = pair.a.send(pair.to_b, vec![1]).tag(Tag(1)).level(Level::Delivery).post();
+        probe.into_iter().for_each(|probe| _ = pair.outcome(A, probe));
+        pair = pair.linked();
+        assert_moves(&mut pair, LONG);
+    }
 }

@@ -186,6 +186,12 @@ impl Simulation {
         self.network().fingerprint()
     }
 
+    /// The hosts' RDMA devices, in the order that they were added, if there are any.
+    #[doc(hidden)]
+    pub fn nics(&self) -> Option<strict::Network> {
+        self.0.world.nics.get().copied()
+    }
+
     /// Puts bytes on a live connection as if `from` had sent them. Returns whether there is one.
     #[doc(hidden)]
     pub fn forge(&self, from: &Host, to: &Host, what: Forged, bytes: &[u8]) -> bool {

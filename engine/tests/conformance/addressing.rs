@@ -8,9 +8,6 @@ use crate::harness::*;
 suite! {
     every_fabric: [
         an_address_survives_serialisation,
-        a_peer_can_be_named_by_host_and_port,
-        two_spellings_of_one_address_are_one_peer,
-        a_receive_can_name_a_peer_that_is_known_only_by_its_port,
         peers_can_come_and_go_while_contexts_run,
         removing_a_peer_fails_what_waits_on_it,
         a_removed_peer_can_be_inserted_again,
@@ -18,6 +15,11 @@ suite! {
         a_refused_connection_names_the_address,
         a_failed_inject_is_still_reported,
         connect_tries_again_after_a_refusal,
+    ],
+    unsimulated: [
+        a_peer_can_be_named_by_host_and_port,
+        two_spellings_of_one_address_are_one_peer,
+        a_receive_can_name_a_peer_that_is_known_only_by_its_port,
         a_listener_that_is_not_an_endpoint_is_named,
     ],
 }

@@ -13,6 +13,8 @@ suite! {
         an_endpoint_can_admit_anyone,
         host_and_port_without_the_key_is_refused_with_the_reason,
         an_address_with_the_wrong_secret_is_refused,
+    ],
+    unsimulated: [
         strangers_are_turned_away_and_disturb_nothing,
         silent_strangers_do_not_keep_peers_out,
         a_stranger_may_not_announce_a_long_message,

@@ -19,10 +19,12 @@ suite! {
         alignment_is_that_of_the_memory_and_not_of_the_offset,
         atomics_need_their_own_right_and_no_other,
         floats_refuse_bitwise_operations,
+    ],
+    unsimulated: [
         local_atomics_lose_nothing_to_remote_ones,
         four_origins_on_mixed_transports_lose_no_add,
     ],
-    with_rdma: [
+    with_rc: [
         nic_atomics_finish_while_the_target_does_not_poll,
         a_delivered_nic_atomic_is_in_the_targets_memory_at_once,
         four_origins_lose_no_add_in_the_nic_domain,

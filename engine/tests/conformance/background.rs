@@ -4,7 +4,7 @@ use crate::harness::*;
 use crate::notifications::{SIZES, await_count, methods, part};
 
 suite! {
-    every_fabric: [
+    unsimulated: [
         puts_gets_atomics_and_notifications_finish_while_the_target_computes,
         the_background_takes_no_messages_and_leaves_routing_alone,
         run_changes_its_windows_and_takes_their_events,
@@ -25,6 +25,7 @@ pub struct Served {
 
 impl Served {
     pub fn new(fabric: Fabric) -> Self {
+        assert!(Simulated::current().is_none(), "it has a thread; list the test as unsimulated");
         let (origin, target) = (open_one(fabric.builder(A)), fabric.builder(B).open().unwrap());
         let peer = origin.endpoint().insert(&target.address()).unwrap();
         Self { origin, background: target.background().unwrap(), peer, target }
@@ -76,7 +77,7 @@ fn puts_gets_atomics_and_notifications_finish_while_the_target_computes(fabric: 
             await_count(origin, &counter, 2);
         }
         // It wakes from idleness too.
-        std::thread::sleep(MOMENT);
+        sleep(MOMENT);
         origin.write(remote, 0, vec![1]).notify(0).post().unwrap();
         let flush = origin.flush_all().unwrap();
         origin.finish(0, flush);

@@ -8,8 +8,8 @@ suite! {
         a_disconnect_finishes_what_both_ends_had_posted,
         order_holds_across_a_disconnect,
         both_ends_may_disconnect_at_once,
-        a_close_waits_until_everything_is_delivered,
     ],
+    unsimulated: [a_close_waits_until_everything_is_delivered],
     without_devices: [
         a_disconnect_detaches_windows_and_keeps_receives,
         a_disconnect_needs_a_link_that_is_made,
@@ -108,7 +108,7 @@ fn a_disconnect_needs_a_link_that_is_made(fabric: Fabric) {
 fn a_disconnect_that_the_peer_ignores_fails_after_the_timeout(fabric: Fabric) {
     let hasty = fabric.builder(A).timeout(fabric.short_timeout());
     let Pair { mut a, b: _computing, to_b, .. } = Pair::open(hasty, fabric.builder(B)).linked();
-    let (start, request) = (std::time::Instant::now(), a.disconnect(to_b).unwrap());
+    let (start, request) = (Stopwatch::start(), a.disconnect(to_b).unwrap());
     let error = a.doze_until("it ends", |a| a.take_request(request)).result.unwrap_err();
     assert!(start.elapsed() >= fabric.short_timeout() * 3 / 4, "{error}");
     assert_names(&error, &[&to_b.to_string()]);
@@ -130,7 +130,7 @@ fn a_close_waits_until_everything_is_delivered(fabric: Fabric) {
         (0..20).try_for_each(|number| a.inject(peer, &[number]).post())?;
         a.close(PATIENCE)
     });
-    std::thread::sleep(MOMENT * 2);
+    sleep(MOMENT * 2);
     assert!(!closer.is_finished(), "it closed though the peer had not polled");
     b.until("the other context has closed", |_| closer.is_finished());
     closer.join().unwrap().unwrap();

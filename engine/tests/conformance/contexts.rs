@@ -7,17 +7,19 @@ use crate::harness::*;
 
 suite! {
     every_fabric: [
-        with_four_threads_a_side_every_message_arrives_once_in_order_on_its_context,
         tx_context_i_sends_to_rx_context_i_mod_m,
         the_default_context_and_its_name_share_one_order,
         a_receive_on_another_context_never_takes_the_message,
         a_context_that_does_not_exist_is_an_error_at_the_sender,
         a_context_refuses_the_work_of_a_half_that_it_lacks,
         posts_wait_in_order_for_a_context_that_is_not_open_yet,
-        both_sides_can_connect_at_once,
-        everyone_can_connect_to_everyone_at_once,
         contexts_of_one_endpoint_reach_each_other,
         a_token_opens_its_context_once,
+    ],
+    unsimulated: [
+        with_four_threads_a_side_every_message_arrives_once_in_order_on_its_context,
+        both_sides_can_connect_at_once,
+        everyone_can_connect_to_everyone_at_once,
     ],
 }
 

@@ -6,14 +6,16 @@ use crate::notifications::{SIZES, attach, await_count, counts, methods, offer, p
 suite! {
     every_fabric: [
         a_counter_is_read_tested_and_reset,
-        a_wait_polls_until_its_threshold_or_times_out,
-        a_wait_for_any_names_the_counter_that_reached_its_threshold,
-        resets_that_race_notifications_lose_none,
         raising_keeps_values_keys_and_handles,
         raising_keeps_notifications_in_flight,
         more_counters_than_the_limit_are_refused,
         lowering_completes_only_after_origins_drain,
         a_counter_that_comes_back_starts_at_zero,
+    ],
+    unsimulated: [
+        a_wait_polls_until_its_threshold_or_times_out,
+        a_wait_for_any_names_the_counter_that_reached_its_threshold,
+        resets_that_race_notifications_lose_none,
     ],
 }
 
@@ -53,7 +55,7 @@ fn a_wait_polls_until_its_threshold_or_times_out(fabric: Fabric) {
             put(&mut pair, remote, 0, vec![1], 0);
         }
         let Pair { a, b, .. } = &mut pair;
-        let start = std::time::Instant::now();
+        let start = Stopwatch::start();
         while b.wait_counter(&counter, 2, MOMENT / 10).is_err() {
             assert!(start.elapsed() < PATIENCE, "waiting does not poll");
             a.poll();
@@ -61,7 +63,7 @@ fn a_wait_polls_until_its_threshold_or_times_out(fabric: Fabric) {
         assert_eq!(b.wait_counter(&counter, 1, Duration::ZERO).unwrap(), 2);
         assert_eq!(counter.wait(2, Duration::ZERO).unwrap(), 2);
 
-        let start = std::time::Instant::now();
+        let start = Stopwatch::start();
         for waited in [b.wait_counter(&counter, 3, MOMENT), counter.wait(3, MOMENT)] {
             let error = waited.unwrap_err();
             assert_eq!(error.kind(), ErrorKind::TimedOut);
@@ -105,7 +107,7 @@ fn resets_that_race_notifications_lose_none(fabric: Fabric) {
         let (_window, remote, counter) = offer(&mut pair, vec![0], options);
         let theirs = counter.clone();
         let resetter = std::thread::spawn(move || {
-            let (start, mut taken) = (std::time::Instant::now(), 0);
+            let (start, mut taken) = (Stopwatch::start(), 0);
             while taken < total && start.elapsed() < PATIENCE {
                 taken += (0..256).map(|_| theirs.reset()).sum::<u64>();
                 std::thread::yield_now();

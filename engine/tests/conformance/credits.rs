@@ -1,7 +1,5 @@
 //! Bounded memory: a sender that outruns its receiver is told "full", and nothing is lost.
 
-use std::time::Instant;
-
 use crate::harness::*;
 
 suite! {
@@ -31,10 +29,10 @@ fn pair_with_budget(fabric: Fabric, budget: usize) -> Pair {
 /// Injects numbered messages from the first context until "full" has been the answer for a while,
 /// and returns how many were accepted.
 fn flood(to: Peer, all: &mut impl Drive, len: usize) -> usize {
-    let (mut sent, mut accepted_at) = (0, Instant::now());
+    let (mut sent, mut accepted_at) = (0, Stopwatch::start());
     all.until("the sender is stopped", |all| {
         match all.at(0).inject(to, &pattern(sent, len)).tag(Tag(1)).immediate(sent as u64).post() {
-            Ok(()) => (sent, accepted_at) = (sent + 1, Instant::now()),
+            Ok(()) => (sent, accepted_at) = (sent + 1, Stopwatch::start()),
             Err(error) => assert_eq!(error.kind(), ErrorKind::Full, "{error}"),
         }
         assert!(sent * len.max(64) < 64 * MIB, "the sender is never told that it is full");

@@ -20,14 +20,16 @@ suite! {
         device_memory_is_the_local_side_of_every_operation,
         strides_go_from_device_to_device,
         one_access_spans_regions_on_the_host_and_in_a_device,
-        a_count_appears_only_after_the_copy_to_the_device,
-        delivery_includes_the_copy_to_the_device,
-        a_delivered_message_is_in_its_receive_s_device,
         a_dma_buf_that_the_nic_refuses_is_staged,
         a_source_that_cannot_be_copied_fails_its_operation,
         a_destination_that_cannot_be_copied_fails_its_operation,
         a_window_that_cannot_be_copied_fails_the_access_and_counts_nothing,
         device_memory_takes_no_atomics,
+    ],
+    unsimulated: [
+        a_delivered_message_is_in_its_receive_s_device,
+        a_count_appears_only_after_the_copy_to_the_device,
+        delivery_includes_the_copy_to_the_device,
     ],
 }
 

@@ -1,7 +1,5 @@
 //! Completions and counts at the target of reads, writes and atomics, and immediate data.
 
-use std::time::Instant;
-
 use crate::harness::*;
 
 suite! {
@@ -22,7 +20,7 @@ suite! {
         untaken_events_stop_the_origin_and_none_is_lost,
         untaken_immediate_data_stops_the_origin_and_none_is_lost,
     ],
-    with_rdma: [an_atomic_that_the_nic_does_gives_an_event_too],
+    with_rc: [an_atomic_that_the_nic_does_gives_an_event_too],
 }
 
 const USER: u64 = 0x77;
@@ -250,10 +248,10 @@ fn the_budget_bounds_events(fabric: Fabric, options: WindowOptions, immediate: b
     };
     // The second round shows that taking them gives the budget back.
     for byte in [1, 2] {
-        let (mut sent, mut accepted_at) = (0, Instant::now());
+        let (mut sent, mut accepted_at) = (0, Stopwatch::start());
         pair.until("the origin is stopped", |pair| {
             match post(pair, sent, byte) {
-                Ok(_) => (sent, accepted_at) = (sent + 1, Instant::now()),
+                Ok(_) => (sent, accepted_at) = (sent + 1, Stopwatch::start()),
                 Err(refused) => {
                     assert!(refused.is_full(), "{refused:?}");
                     assert_eq!(refused.buffer.unwrap().into_vec(), [byte]);

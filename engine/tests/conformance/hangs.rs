@@ -1,7 +1,5 @@
 //! Nothing waits for ever on a peer or a path that has died, and a busy peer is not taken for one.
 
-use std::time::Instant;
-
 use weftline_verbs::strict::Nic;
 
 use crate::harness::*;
@@ -9,7 +7,10 @@ use crate::losses::{events, losses};
 
 suite! {
     every_fabric: [a_peer_may_compute_past_the_timeout_with_every_buffer_full],
-    without_devices: [a_peer_that_is_cut_off_ends_every_wait_within_the_timeout],
+    on_strict_nics: [
+        an_rdma_path_that_drops_everything_loses_the_link_though_the_nic_never_gives_up,
+    ],
+    sandboxed: [a_peer_that_is_cut_off_ends_every_wait_within_the_timeout],
     on_sockets: [
         data_sockets_that_drop_everything_lose_the_link_within_the_timeout,
         a_bulk_socket_that_drops_everything_loses_the_link_within_the_timeout,
@@ -21,12 +22,12 @@ suite! {
 }
 
 /// What a timeout may be overrun by: the grace for data in flight, and a busy host.
-const SLACK: Duration = Duration::from_secs(1);
+pub const SLACK: Duration = Duration::from_secs(1);
 
 /// Leaves sends, a receive, reads and a counter wait pending on a peer that does not poll, and has
 /// `strike` put it out of reach. Each must then end within `bound`, in an error that names the peer.
 #[track_caller]
-fn assert_every_wait_ends(
+pub fn assert_every_wait_ends(
     context: &mut Context,
     (peer, remote): (Peer, RemoteWindow),
     bound: Duration,
@@ -37,20 +38,25 @@ fn assert_every_wait_ends(
         context.send(peer, vec![1; LONG]).post(),
         context.send(peer, vec![1]).level(Level::Delivery).post(),
     ];
-    if context.link(peer).unwrap().unwrap().transport == Transport::Tcp {
+    if context.link(peer).unwrap().unwrap().kind != Some(LinkKind::Rc) {
         pending.push(context.read(remote, 0, vec![0]).post());
     }
     // The fence keeps a NIC from serving it.
     pending.push(context.read(remote, 0, vec![0]).fence().post());
 
-    let (waited, struck) = std::thread::scope(|scope| {
-        let striker = scope.spawn(|| {
-            std::thread::sleep(MOMENT);
-            strike();
-            Instant::now()
-        });
-        (context.wait_counter_from(peer, &Counter::new(), 1, PATIENCE), striker.join().unwrap())
-    });
+    let strike = || {
+        sleep(MOMENT);
+        strike();
+        Stopwatch::start()
+    };
+    let mut wait = || context.wait_counter_from(peer, &Counter::new(), 1, PATIENCE);
+    let (struck, waited) = match Simulated::current() {
+        Some(_) => (strike(), wait()),
+        None => std::thread::scope(|scope| {
+            let (striker, waited) = (scope.spawn(strike), wait());
+            (striker.join().unwrap(), waited)
+        }),
+    };
     let mut errors = vec![waited.unwrap_err()];
     errors.extend(pending.into_iter().map(|posted| context.failure(0, Ok(posted.unwrap()))));
     assert!(struck.elapsed() < bound, "it took {:?}: {errors:#?}", struck.elapsed());
@@ -69,7 +75,7 @@ fn a_signal_ends_every_wait(fabric: Fabric, signal: i32, timeout: Duration, boun
         parent.say(window.key());
         context.doze_until("the parent has attached", |_| parent.try_hear());
         parent.say("idle");
-        std::thread::sleep(PATIENCE);
+        sleep(PATIENCE);
     });
     let mut child = program.start();
     let mut context = open_one(fabric.builder(A).timeout(timeout));
@@ -94,19 +100,19 @@ fn hasty(fabric: Fabric, side: usize) -> Builder {
     fabric.builder(side).timeout(fabric.short_timeout())
 }
 
-fn hasty_pair(fabric: Fabric) -> Pair {
+pub fn hasty_pair(fabric: Fabric) -> Pair {
     Pair::open(hasty(fabric, A), hasty(fabric, B))
 }
 
 /// Waits until both sides have a new link, and sends over it.
 #[track_caller]
-fn assert_recovers(pair: &mut Pair) {
+pub fn assert_recovers(pair: &mut Pair) {
     pair.link_up(A, pair.to_b).unwrap();
     pair.link_up(B, pair.to_a).unwrap();
     pair.assert_carries(LONG);
 }
 
-fn a_cut_ends_every_wait(fabric: Fabric, pair: &mut Pair, cut: impl FnOnce() + Send) {
+pub fn a_cut_ends_every_wait(fabric: Fabric, pair: &mut Pair, cut: impl FnOnce() + Send) {
     let (_window, remote) = pair.attached(vec![0], Rights::READ);
     pair.link_up(B, pair.to_a).unwrap();
     let bound = fabric.short_timeout() + SLACK;
@@ -147,7 +153,7 @@ fn assert_only_the_link_is_lost(
     let named = sides.map(|(side, peer)| {
         pair.at(side).recv(Filter::untagged().source(peer), vec![]).post().unwrap()
     });
-    let (request, start) = (post(pair), Instant::now());
+    let (request, start) = (post(pair), Stopwatch::start());
     let done = pair.doze_until("the operation ends", |pair| pair.a.take_request(request));
     assert!(start.elapsed() < fabric.short_timeout() + SLACK, "it took {:?}", start.elapsed());
     let error = done.result.unwrap_err();
@@ -215,15 +221,14 @@ fn send_one(pair: &mut Pair) -> Request {
 }
 
 /// Runs `test` with a linked pair on NICs that retry for ever, and a way to break their path.
-fn on_tireless_nics(test: impl FnOnce(Fabric, Pair, &dyn Fn(bool))) {
-    Fabric::on_nics([Nic { never_gives_up: true, ..Nic::default() }; 2], |fabric, network| {
+fn on_tireless_nics(fabric: Fabric, test: impl FnOnce(Fabric, Pair, &dyn Fn(bool))) {
+    fabric.with_nics([Nic { never_gives_up: true, ..Nic::default() }; 2], |fabric, network| {
         test(fabric, hasty_pair(fabric).linked(), &|dropping| network.set_dropping(dropping));
     });
 }
 
-#[test]
-fn an_rdma_path_that_drops_everything_loses_the_link_though_the_nic_never_gives_up() {
-    on_tireless_nics(|fabric, mut pair, set_dropping| {
+fn an_rdma_path_that_drops_everything_loses_the_link_though_the_nic_never_gives_up(fabric: Fabric) {
+    on_tireless_nics(fabric, |fabric, mut pair, set_dropping| {
         set_dropping(true);
         assert_names(&assert_only_the_link_is_lost(fabric, &mut pair, send_one), &["acknowledged"]);
         set_dropping(false);
@@ -233,13 +238,20 @@ fn an_rdma_path_that_drops_everything_loses_the_link_though_the_nic_never_gives_
 
 #[test]
 fn a_native_read_on_a_dead_path_ends_though_its_target_never_polls() {
-    on_tireless_nics(|fabric, mut pair, set_dropping| {
-        let (_window, remote) = pair.attached(vec![0], Rights::READ);
-        set_dropping(true);
-        let (read, start) = (pair.a.read(remote, 0, vec![0]).post().unwrap(), Instant::now());
-        let done = pair.a.doze_until("the read ends", |a| a.take_request(read));
-        assert!(start.elapsed() < fabric.short_timeout() + SLACK, "it took {:?}", start.elapsed());
-        assert_lost(&done.result.unwrap_err());
+    Fabric::on_strict(|fabric| {
+        on_tireless_nics(fabric, |fabric, mut pair, set_dropping| {
+            let (_window, remote) = pair.attached(vec![0], Rights::READ);
+            set_dropping(true);
+            let (read, start) =
+                (pair.a.read(remote, 0, vec![0]).post().unwrap(), Stopwatch::start());
+            let done = pair.a.doze_until("the read ends", |a| a.take_request(read));
+            assert!(
+                start.elapsed() < fabric.short_timeout() + SLACK,
+                "it took {:?}",
+                start.elapsed()
+            );
+            assert_lost(&done.result.unwrap_err());
+        })
     });
 }
 
@@ -275,8 +287,18 @@ mod guest {
     #[test]
     #[ignore = "needs the guest: scripts/test runs it there"]
     fn a_peer_that_is_cut_off_ends_every_wait_within_the_timeout() {
-        let (mut pair, mut cut) = (hasty_pair(Fabric::Verbs), None);
-        a_cut_ends_every_wait(Fabric::Verbs, &mut pair, || {
+        cut_off(Fabric::Verbs);
+    }
+
+    #[test]
+    #[ignore = "needs the guest: scripts/test runs it there"]
+    fn a_peer_that_is_cut_off_ends_every_wait_within_the_timeout_over_ud() {
+        cut_off(Fabric::VerbsUd);
+    }
+
+    fn cut_off(fabric: Fabric) {
+        let (mut pair, mut cut) = (hasty_pair(fabric), None);
+        a_cut_ends_every_wait(fabric, &mut pair, || {
             cut = Some(Change::lose_packets(&["lo", "veth0", "veth1"]));
         });
         drop(cut);
@@ -286,7 +308,16 @@ mod guest {
     #[test]
     #[ignore = "needs the guest: scripts/test runs it there"]
     fn an_rdma_path_that_drops_everything_loses_the_link_and_tcp_stands_in_until_it_is_back() {
-        let fabric = Fabric::Verbs;
+        lose_the_rdma_path(Fabric::Verbs);
+    }
+
+    #[test]
+    #[ignore = "needs the guest: scripts/test runs it there"]
+    fn an_rdma_path_that_drops_everything_loses_the_link_and_tcp_stands_in_for_ud() {
+        lose_the_rdma_path(Fabric::VerbsUd);
+    }
+
+    fn lose_the_rdma_path(fabric: Fabric) {
         // Connecting a queue pair over a dead path can hold up the heartbeats for a second or more.
         let [a, b] = [A, B].map(|side| fabric.mixed(side).timeout(2 * fabric.short_timeout()));
         let mut pair = Pair::open(a, b).linked();

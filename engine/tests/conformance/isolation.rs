@@ -7,7 +7,7 @@ suite! {
         idle_links_leave_the_budget_to_a_link_that_needs_it,
         a_completed_long_write_lands_though_its_origin_is_dropped,
     ],
-    with_rdma: [native_accesses_pass_messages_that_the_target_has_not_polled],
+    with_rc: [native_accesses_pass_messages_that_the_target_has_not_polled],
 }
 
 fn idle_links_leave_the_budget_to_a_link_that_needs_it(fabric: Fabric) {
@@ -47,7 +47,7 @@ fn a_completed_long_write_lands_though_its_origin_is_dropped(fabric: Fabric) {
     let Pair { a, mut b, .. } = pair;
     drop(a);
     // Long enough for the control thread to report the loss before the target looks.
-    std::thread::sleep(MOMENT * 6);
+    sleep(MOMENT * 6);
     crate::rma::await_contents(&mut b, window.memory(), &pattern(2, len));
 }
 

@@ -5,7 +5,7 @@ use weftline_verbs::strict::Nic;
 use crate::harness::*;
 
 suite! {
-    with_rdma: [
+    with_rc: [
         links_past_the_limit_are_ud_and_that_is_logged_once,
         either_ends_limit_makes_a_link_ud,
         a_reserved_peer_gets_rc_past_the_limit,

@@ -1,7 +1,5 @@
 //! What a completion promises at `Delivery` and at `Match`, and how a level is chosen.
 
-use std::time::Instant;
-
 use crate::harness::*;
 
 suite! {
@@ -27,7 +25,7 @@ suite! {
 /// too early is not covered up by B catching up.
 #[track_caller]
 pub fn finish_early(pair: &mut Pair, request: Request) -> Completion {
-    let start = Instant::now();
+    let start = Stopwatch::start();
     loop {
         match pair.a.wait(request, Duration::from_micros(300)) {
             Ok(done) => return done.ok().unwrap(),

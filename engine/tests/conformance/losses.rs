@@ -1,7 +1,5 @@
 //! Each loss is one event, and receives and waits have ends of their own.
 
-use std::time::Instant;
-
 use crate::harness::*;
 
 suite! {
@@ -157,7 +155,7 @@ fn a_peer_that_drops_one_context_loses_a_link_and_no_receive(fabric: Fabric) {
 }
 
 fn a_receive_times_out_with_its_buffer_and_takes_nothing_later(fabric: Fabric) {
-    let (mut pair, start) = (Pair::new(fabric).linked(), Instant::now());
+    let (mut pair, start) = (Pair::new(fabric).linked(), Stopwatch::start());
     // Posted out of the order of their deadlines.
     let timeouts = [Duration::MAX, MOMENT * 2, Duration::ZERO, MOMENT];
     let posted = timeouts.map(|it| pair.b.recv(Tag(1), vec![9; 4]).timeout(it).post().unwrap());

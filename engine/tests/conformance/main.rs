@@ -3,7 +3,7 @@
 //! A test is named `TOPIC::FABRIC::PROMISE`, so `cargo test --test conformance ::tcp::` picks a
 //! fabric. Those on `verbs` and `verbs_ud` are ignored unless asked for, and need
 //! `WEFT_TEST_DEVICES`. Those on `guest` also change their machine, and run only under
-//! `scripts/rxe-vm`.
+//! `scripts/rxe-vm`. Those on `sim_ud` run in the simulator, so they wait by the harness's clock.
 
 #[macro_use]
 #[path = "../harness/mod.rs"]
@@ -39,6 +39,7 @@ mod regions;
 mod reports;
 mod rma;
 mod settings;
+mod simulated;
 mod streams;
 mod teardown;
 mod threads;

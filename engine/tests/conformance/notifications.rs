@@ -10,7 +10,6 @@ suite! {
         a_get_notifies_once_at_every_size,
         a_fetching_atomic_notifies_once_whether_or_not_it_swaps,
         an_access_that_names_no_counter_adds_to_none,
-        a_megabyte_put_is_whole_when_another_thread_sees_its_count,
         a_get_s_count_lets_the_target_overwrite_the_source,
         a_delivered_put_has_been_counted,
         a_byte_counter_adds_the_length_of_every_kind_of_access,
@@ -23,7 +22,8 @@ suite! {
         overlapping_windows_have_their_own_rights_and_counters,
         a_closed_window_counts_exactly_the_puts_that_succeeded,
     ],
-    with_rdma: [
+    unsimulated: [a_megabyte_put_is_whole_when_another_thread_sees_its_count],
+    with_rc: [
         the_nic_counts_while_the_target_does_not_poll,
         atomics_in_the_nic_domain_notify_once,
         tcp_and_verbs_origins_add_to_one_counter,

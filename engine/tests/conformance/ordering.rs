@@ -7,7 +7,7 @@ suite! {
         an_event_is_not_starved_by_later_messages,
         a_flush_after_a_matched_send_needs_nothing_more_of_the_peer,
     ],
-    with_rdma: [a_flush_of_writes_does_not_wait_for_a_later_send],
+    with_rc: [a_flush_of_writes_does_not_wait_for_a_later_send],
 }
 
 fn an_event_is_not_starved_by_later_messages(fabric: Fabric) {

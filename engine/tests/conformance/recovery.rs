@@ -1,6 +1,6 @@
 //! RDMA ports and queue pairs that fail are events. TCP stands in, and verbs can be had back.
 
-use weftline_verbs::strict::{Network, Nic};
+use weftline_verbs::strict::Network;
 
 use crate::closing::disconnect;
 use crate::harness::*;
@@ -8,6 +8,13 @@ use crate::losses::{events, losses, next_event};
 
 suite! {
     every_fabric: [falling_back_is_an_event_only_where_verbs_was_allowed],
+    on_strict_nics: [
+        a_port_that_goes_down_is_an_event_and_tcp_stands_in_until_it_is_up,
+        tcp_stands_in_for_a_dead_rdma_path_until_it_is_back,
+        a_fatal_queue_pair_loses_its_link_and_the_next_is_on_verbs,
+        a_fatal_queue_pair_between_links_harms_none,
+        a_device_that_fails_is_an_event_and_tcp_stands_in,
+    ],
 }
 
 fn falling_back_is_an_event_only_where_verbs_was_allowed(fabric: Fabric) {
@@ -54,13 +61,11 @@ pub fn assert_returns_to_verbs(pair: &mut Pair) {
 }
 
 /// Runs `test` with a pair that is linked by verbs and may use TCP.
-fn on_strict_nics(test: impl FnOnce(&mut Pair, Network)) {
-    Fabric::on_nics([Nic::default(); 2], |fabric, network| {
-        let [a, b] = [A, B].map(|side| fabric.mixed(side).timeout(fabric.short_timeout()));
-        let mut pair = Pair::open(a, b).linked();
-        assert_eq!(pair.a.link(pair.to_b).unwrap().unwrap().transport, Transport::Verbs);
-        test(&mut pair, network);
-    });
+fn linked_by_verbs(fabric: Fabric) -> (Pair, Network) {
+    let [a, b] = [A, B].map(|side| fabric.mixed(side).timeout(fabric.short_timeout()));
+    let pair = Pair::open(a, b).linked();
+    assert_eq!(pair.a.link(pair.to_b).unwrap().unwrap().kind, fabric.link_kind());
+    (pair, fabric.network().unwrap())
 }
 
 /// A send must fail, and each side hear once that the link is lost.
@@ -86,55 +91,69 @@ fn assert_port_event(pair: &mut Pair, side: usize, name: &str, up: bool) {
     }
 }
 
-#[test]
-fn a_port_that_goes_down_is_an_event_and_tcp_stands_in_until_it_is_up() {
+fn a_port_that_goes_down_is_an_event_and_tcp_stands_in_until_it_is_up(fabric: Fabric) {
     for side in [A, B] {
-        on_strict_nics(|pair, network| {
-            // Soft-RoCE too reports a change twice.
-            (0..2).for_each(|_| network.set_active(side, false));
-            assert_port_event(pair, side, &Network::device_name(side), false);
-            assert_link_is_lost(pair);
-            assert_falls_back(pair, "is down");
-            (0..2).for_each(|_| network.set_active(side, true));
-            assert_port_event(pair, side, &Network::device_name(side), true);
-            assert_returns_to_verbs(pair);
-        });
+        let (mut pair, network) = linked_by_verbs(fabric);
+        // Soft-RoCE too reports a change twice.
+        (0..2).for_each(|_| network.set_active(side, false));
+        assert_port_event(&mut pair, side, &Network::device_name(side), false);
+        assert_link_is_lost(&mut pair);
+        assert_falls_back(&mut pair, "is down");
+        (0..2).for_each(|_| network.set_active(side, true));
+        assert_port_event(&mut pair, side, &Network::device_name(side), true);
+        assert_returns_to_verbs(&mut pair);
     }
 }
 
-#[test]
-fn tcp_stands_in_for_a_dead_rdma_path_until_it_is_back() {
-    on_strict_nics(|pair, network| {
-        network.set_dropping(true);
-        assert_link_is_lost(pair);
-        assert_falls_back(pair, "RDMA");
-        network.set_dropping(false);
-        assert_returns_to_verbs(pair);
-    });
+fn tcp_stands_in_for_a_dead_rdma_path_until_it_is_back(fabric: Fabric) {
+    let (mut pair, network) = linked_by_verbs(fabric);
+    network.set_dropping(true);
+    assert_link_is_lost(&mut pair);
+    assert_falls_back(&mut pair, "RDMA");
+    network.set_dropping(false);
+    assert_returns_to_verbs(&mut pair);
 }
 
-#[test]
-fn a_fatal_queue_pair_loses_its_link_and_the_next_is_on_verbs() {
-    on_strict_nics(|pair, network| {
-        network.fail_queue_pairs(B);
-        assert_link_is_lost(pair);
-        assert_eq!(pair.link_up(A, pair.to_b).unwrap().transport, Transport::Verbs);
-        pair.assert_carries(LONG);
-    });
+#[track_caller]
+fn assert_next_link_is_on_verbs(fabric: Fabric, pair: &mut Pair) {
+    for (side, peer) in [(A, pair.to_b), (B, pair.to_a)] {
+        let link = pair.link_up(side, peer).unwrap();
+        assert_eq!(link.kind, fabric.link_kind(), "{link:?}");
+    }
+    pair.assert_carries(LONG);
 }
 
-#[test]
-fn a_device_that_fails_is_an_event_and_tcp_stands_in() {
-    on_strict_nics(|pair, network| {
-        network.fail_device(A);
-        let seen = [vec![next_event(pair, A), next_event(pair, A)], events(&mut pair.a)].concat();
-        let (failed, lost): (Vec<_>, Vec<_>) =
-            seen.into_iter().partition(|event| matches!(event, Event::DeviceFailed { .. }));
-        assert!(matches!(&failed[..], [Event::DeviceFailed { device, .. }] if device == "strict0"));
-        assert_eq!(losses(&lost), (vec![pair.to_b.context(0)], vec![]));
-        assert_eq!(losses(&[next_event(pair, B)]), (vec![pair.to_a.context(0)], vec![]));
-        assert_falls_back(pair, "failed");
-    });
+fn a_fatal_queue_pair_loses_its_link_and_the_next_is_on_verbs(fabric: Fabric) {
+    let (mut pair, network) = linked_by_verbs(fabric);
+    for side in [B, B, A] {
+        network.fail_queue_pairs(side);
+        assert_link_is_lost(&mut pair);
+        assert_next_link_is_on_verbs(fabric, &mut pair);
+    }
+}
+
+/// A context keeps its UD queue pair when its last link ends.
+fn a_fatal_queue_pair_between_links_harms_none(fabric: Fabric) {
+    let (mut pair, network) = linked_by_verbs(fabric);
+    disconnect(&mut pair);
+    pair.doze_for(MOMENT);
+    [A, B].into_iter().for_each(|side| network.fail_queue_pairs(side));
+    pair.doze_for(MOMENT);
+    assert_next_link_is_on_verbs(fabric, &mut pair);
+    assert!(pair.a.take_event().or(pair.b.take_event()).is_none());
+}
+
+fn a_device_that_fails_is_an_event_and_tcp_stands_in(fabric: Fabric) {
+    let (mut pair, network) = linked_by_verbs(fabric);
+    let pair = &mut pair;
+    network.fail_device(A);
+    let seen = [vec![next_event(pair, A), next_event(pair, A)], events(&mut pair.a)].concat();
+    let (failed, lost): (Vec<_>, Vec<_>) =
+        seen.into_iter().partition(|event| matches!(event, Event::DeviceFailed { .. }));
+    assert!(matches!(&failed[..], [Event::DeviceFailed { device, .. }] if device == "strict0"));
+    assert_eq!(losses(&lost), (vec![pair.to_b.context(0)], vec![]));
+    assert_eq!(losses(&[next_event(pair, B)]), (vec![pair.to_a.context(0)], vec![]));
+    assert_falls_back(pair, "failed");
 }
 
 mod guest {
@@ -143,6 +162,16 @@ mod guest {
     #[test]
     #[ignore = "needs the guest: scripts/test runs it there"]
     fn a_port_that_goes_down_is_an_event_and_tcp_stands_in_until_it_is_up() {
+        take_a_port_down_and_up(Fabric::Verbs);
+    }
+
+    #[test]
+    #[ignore = "needs the guest: scripts/test runs it there"]
+    fn a_port_that_goes_down_is_an_event_and_tcp_stands_in_for_ud_until_it_is_up() {
+        take_a_port_down_and_up(Fabric::VerbsUd);
+    }
+
+    fn take_a_port_down_and_up(fabric: Fabric) {
         // A device of its own, since an interface that goes down loses its routes.
         let _device = Change::make(
             "echo 'link add spare0 up type veth peer name spare1
@@ -151,10 +180,10 @@ mod guest {
              rdma link add spare type rxe netdev spare0",
             "rdma link delete spare; ip link delete spare0",
         );
-        let [a, b] = [A, B].map(|side| Fabric::Verbs.mixed(side).device("spare"));
+        let [a, b] = [A, B].map(|side| fabric.mixed(side).device("spare"));
         let mut pair = Pair::open(a, b);
         pair.assert_carries(8);
-        assert_eq!(pair.a.link(pair.to_b).unwrap().unwrap().transport, Transport::Verbs);
+        assert_eq!(pair.a.link(pair.to_b).unwrap().unwrap().kind, fabric.link_kind());
         disconnect(&mut pair);
 
         let down = Change::make("ip link set spare0 down", "ip link set spare0 up");

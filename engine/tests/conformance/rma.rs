@@ -21,7 +21,7 @@ suite! {
         fresh_memory_at_an_old_address_is_the_memory_that_is_used,
         fresh_memory_at_an_old_address_serves_messages_and_windows,
     ],
-    with_rdma: [native_accesses_finish_while_the_target_does_not_poll],
+    with_rc: [native_accesses_finish_while_the_target_does_not_poll],
 }
 
 fn both() -> Rights {

@@ -1,18 +1,17 @@
 //! However the bytes of a stream are cut, delayed or numbered, the result is the same.
 
 use std::net::Ipv4Addr;
-use std::time::Instant;
 
 use crate::harness::*;
 
 suite! {
     every_fabric: [
-        a_stream_may_arrive_a_byte_at_a_time,
         receive_buffers_may_run_out,
         order_holds_while_sequence_numbers_wrap,
         peers_that_flood_one_receiver_share_it,
     ],
-    without_devices: [an_address_that_leads_nowhere_is_passed_over_quickly],
+    unsimulated: [a_stream_may_arrive_a_byte_at_a_time],
+    sandboxed: [an_address_that_leads_nowhere_is_passed_over_quickly],
     on_sockets: [sends_may_be_short],
 }
 
@@ -105,7 +104,7 @@ fn receive_buffers_may_run_out(fabric: Fabric) {
     (1..all.len()).for_each(|at| _ = all.link_up(at, to).unwrap());
     let mut received = vec![0; all.len()];
     let mut left = each * (all.len() - 1);
-    let start = Instant::now();
+    let start = Stopwatch::start();
     while left > 0 {
         assert!(start.elapsed() < PATIENCE, "{left} messages never came");
         send_more(&mut all);
@@ -160,7 +159,7 @@ fn peers_that_flood_one_receiver_share_it(fabric: Fabric) {
     };
     [0, 1].into_iter().for_each(|at| _ = all.link_up(at, to[at]).unwrap());
     all.doze_until("the first has filled the budget", {
-        let start = Instant::now();
+        let start = Stopwatch::start();
         move |all| {
             flood(all, 0);
             (start.elapsed() > MOMENT).then_some(())
@@ -202,7 +201,7 @@ fn an_address_that_leads_nowhere_is_passed_over_quickly(fabric: Fabric) {
             let a = hosts.open(A, fabric.builder(A));
             let to_b = a.endpoint().insert(&b.endpoint().address()).unwrap();
             let to_a = b.endpoint().insert(&a.endpoint().address()).unwrap();
-            let (mut pair, start) = (Pair { a, b, to_a, to_b }, Instant::now());
+            let (mut pair, start) = (Pair { a, b, to_a, to_b }, Stopwatch::start());
             pair.a.start_connect(to_b).unwrap();
             pair.doze_until("the link is up", |pair| pair.a.link(to_b).unwrap());
             assert!(start.elapsed() < Duration::from_secs(3), "it took {:?}", start.elapsed());

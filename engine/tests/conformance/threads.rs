@@ -8,7 +8,7 @@ use weftline_topology::current_cpu;
 use crate::harness::*;
 
 suite! {
-    every_fabric: [
+    unsimulated: [
         spawn_runs_each_context_on_its_own_pinned_thread,
         contexts_run_on_the_cores_that_were_named,
         spawn_polling_hands_over_each_completion,

@@ -3,11 +3,9 @@
 use crate::harness::*;
 
 suite! {
-    every_fabric: [
-        connect_reports_the_transport,
-        a_peer_without_verbs_is_reached_by_tcp_with_the_reason,
-    ],
-    with_rdma: [
+    every_fabric: [a_peer_without_verbs_is_reached_by_tcp_with_the_reason],
+    unsimulated: [connect_reports_the_transport],
+    with_verbs: [
         verbs_is_preferred_where_both_have_it,
         rdma_ports_that_cannot_reach_each_other_fall_back_to_tcp,
         requiring_verbs_of_a_peer_without_it_is_an_error,
@@ -70,7 +68,8 @@ fn rdma_ports_that_cannot_reach_each_other_fall_back_to_tcp(fabric: Fabric) {
 }
 
 fn requiring_verbs_of_a_peer_without_it_is_an_error(fabric: Fabric) {
-    for strict in [fabric.builder(A), fabric.mixed(A).require(Capability::NativeRma)] {
+    let native = fabric.is_native().then(|| fabric.mixed(A).require(Capability::NativeRma));
+    for strict in native.into_iter().chain([fabric.builder(A)]) {
         let mut pair = Pair::open(strict, Fabric::Tcp.builder(B));
         for (side, peer) in [(A, pair.to_b), (B, pair.to_a)] {
             let send = pair.at(side).send(peer, vec![1]).post();

@@ -1,8 +1,10 @@
 //! Polls several contexts from one thread until something happens.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use weftline::{Buffer, Completion, Context, Error, LinkInfo, Refused, Request, Target};
+
+use super::{Stopwatch, give_way};
 
 /// How long a test waits for what must happen.
 pub const PATIENCE: Duration = Duration::from_secs(30);
@@ -20,7 +22,7 @@ pub trait Drive: Sized {
     /// Polls until `check` gives a value.
     #[track_caller]
     fn until_some<T>(&mut self, what: &str, mut check: impl FnMut(&mut Self) -> Option<T>) -> T {
-        let start = Instant::now();
+        let start = Stopwatch::start();
         loop {
             for _ in 0..32 {
                 if let Some(value) = check(self) {
@@ -29,7 +31,7 @@ pub trait Drive: Sized {
                 self.contexts().for_each(|context| _ = context.poll());
             }
             assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
-            std::thread::yield_now();
+            give_way();
         }
     }
 
@@ -39,14 +41,14 @@ pub trait Drive: Sized {
     }
 
     fn poll_for(&mut self, time: Duration) {
-        let start = Instant::now();
+        let start = Stopwatch::start();
         self.until("time has passed", |_| start.elapsed() > time);
     }
 
     /// The completion of an operation, however it ends.
     #[track_caller]
     fn outcome(&mut self, at: usize, request: Request) -> Completion {
-        let start = Instant::now();
+        let start = Stopwatch::start();
         let done =
             self.until_some("an operation ends", |this| match this.at(at).take_request(request) {
                 // The context can say what the operation is waiting for.

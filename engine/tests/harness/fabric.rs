@@ -6,7 +6,7 @@ use std::time::Duration;
 use weftline::{Builder, Context, Endpoint, Io, LinkKind, Transport};
 use weftline_verbs::strict::{Network, Nic};
 
-use super::PATIENCE;
+use super::{PATIENCE, Simulated};
 
 /// The side that usually sends, reads and writes.
 pub const A: usize = 0;
@@ -25,6 +25,8 @@ pub enum Fabric {
     Strict(Network),
     /// UD links on strict devices, which lose, repeat and reorder datagrams.
     Ud(Network),
+    /// The same in the simulator, on its network and its clock.
+    SimUd(Network),
     /// UD links on the devices of `Verbs`.
     VerbsUd,
 }
@@ -45,39 +47,75 @@ impl Drop for Audit {
     }
 }
 
+fn seed() -> u64 {
+    std::env::var("WEFT_TEST_SEED")
+        .map_or(1, |seed| seed.parse().expect("WEFT_TEST_SEED must be a number"))
+}
+
+/// A NIC that mistreats a tenth of its datagrams in each way.
+fn lossy(nic: Nic) -> Nic {
+    Nic { loss: 10, duplication: 10, reordering: 10, ..nic }
+}
+
+/// Two NICs whose limits differ, so that they must be negotiated.
+fn unequal() -> [Nic; 2] {
+    [Nic { mtu: 4096, max_rd_atomic: 4, ..Nic::default() }, Nic::default()]
+}
+
 impl Fabric {
-    /// Runs `test` on two strict NICs whose limits differ, so that they must be negotiated.
+    /// Runs `test` over RC, on two strict NICs.
     pub fn on_strict(test: impl FnOnce(Self)) {
-        let larger = Nic { mtu: 4096, max_rd_atomic: 4, ..Nic::default() };
-        Self::on_nics([larger, Nic::default()], |fabric, _| test(fabric));
+        Self::on_nics(unequal(), |fabric, _| test(fabric));
     }
 
-    /// Runs `test` over UD, on two strict NICs that each mistreat a tenth of the datagrams in each way.
+    /// Runs `test` over UD, on two lossy strict NICs.
     pub fn on_ud(test: impl FnOnce(Self)) {
-        let lossy = Nic { loss: 10, duplication: 10, reordering: 10, ..Nic::default() };
-        Self::on_nics([Nic { mtu: 4096, ..lossy }, lossy], |_, network| test(Self::Ud(network)));
+        Self::on_nics(unequal().map(lossy), |_, network| test(Self::Ud(network)));
+    }
+
+    /// The same in a simulation.
+    pub fn on_sim_ud(test: impl FnOnce(Self)) {
+        Self::simulate(unequal().map(lossy), |fabric, _| test(fabric));
     }
 
     /// Runs `test` on this fabric, or on its like that loses nothing. It is for tests in which a sender
     /// does not poll, and so could not send a lost datagram again.
     pub fn without_loss(self, test: impl FnOnce(Self)) {
-        let Self::Ud(_) = self else { return test(self) };
-        let nic = Nic { duplication: 10, ..Nic::default() };
-        Self::on_nics([nic; 2], |_, network| test(Self::Ud(network)));
+        let nics = [Nic { duplication: 10, ..Nic::default() }; 2];
+        match self {
+            Self::Ud(_) => Self::on_nics(nics, |_, network| test(Self::Ud(network))),
+            Self::SimUd(_) => Self::simulate(nics, |fabric, _| test(fabric)),
+            _ => test(self),
+        }
+    }
+
+    /// Runs `test` on the like of this strict fabric, with other NICs. Under UD they are lossy too.
+    pub fn with_nics<T>(self, nics: [Nic; 2], test: impl FnOnce(Self, Network) -> T) -> T {
+        match self {
+            Self::Strict(_) => Self::on_nics(nics, test),
+            Self::Ud(_) => Self::on_nics(nics.map(lossy), |_, it| test(Self::Ud(it), it)),
+            Self::SimUd(_) => Self::simulate(nics.map(lossy), test),
+            _ => panic!("{self:?} has no strict NICs; list the test under on_strict_nics"),
+        }
     }
 
     /// Runs `test` on a network of its own, with a strict NIC for each side.
     pub fn on_nics<T>(nics: [Nic; 2], test: impl FnOnce(Self, Network) -> T) -> T {
-        let seed = std::env::var("WEFT_TEST_SEED")
-            .map_or(1, |seed| seed.parse().expect("WEFT_TEST_SEED must be a number"));
-        let audit = Audit(Network::start(seed, &nics), seed);
+        let audit = Audit(Network::start(seed(), &nics), seed());
         test(Self::Strict(audit.0), audit.0)
+    }
+
+    fn simulate<T>(nics: [Nic; 2], test: impl FnOnce(Self, Network) -> T) -> T {
+        Simulated::run(seed(), nics, |sim| {
+            let network = sim.nics().unwrap();
+            test(Self::SimUd(network), network)
+        })
     }
 
     pub fn transport(self) -> Transport {
         match self {
             Self::Tcp | Self::Epoll => Transport::Tcp,
-            Self::Verbs | Self::Strict(_) | Self::Ud(_) | Self::VerbsUd => Transport::Verbs,
+            _ => Transport::Verbs,
         }
     }
 
@@ -85,7 +123,7 @@ impl Fabric {
         match self {
             Self::Tcp | Self::Epoll => None,
             Self::Verbs | Self::Strict(_) => Some(LinkKind::Rc),
-            Self::Ud(_) | Self::VerbsUd => Some(LinkKind::Ud),
+            Self::Ud(_) | Self::SimUd(_) | Self::VerbsUd => Some(LinkKind::Ud),
         }
     }
 
@@ -97,7 +135,7 @@ impl Fabric {
     /// The network of its devices, if they are strict ones.
     pub fn network(self) -> Option<Network> {
         match self {
-            Self::Strict(network) | Self::Ud(network) => Some(network),
+            Self::Strict(network) | Self::Ud(network) | Self::SimUd(network) => Some(network),
             Self::Tcp | Self::Epoll | Self::Verbs | Self::VerbsUd => None,
         }
     }
@@ -116,6 +154,9 @@ impl Fabric {
             Endpoint::builder().listen((Ipv4Addr::LOCALHOST, 0)).timeout(PATIENCE * 2);
         if let Some(network) = self.network() {
             builder = builder.verbs_library(network.library());
+        }
+        if let Some(Simulated { hosts, plain, .. }) = Simulated::current() {
+            builder = builder.simulated_host(self.network().map_or(&plain, |_| &hosts[side % 2]));
         }
         if self.link_kind() == Some(LinkKind::Ud) {
             builder = builder.link_kind(LinkKind::Ud);

@@ -18,6 +18,7 @@ mod process;
 mod relay;
 mod sandbox;
 pub mod seccomp;
+mod simulated;
 mod warnings;
 
 pub use std::time::Duration;
@@ -33,6 +34,7 @@ pub use port::Port;
 pub use process::{Channel, Process, Program, alone, enter};
 pub use relay::Relay;
 pub use sandbox::{Hosts, cover, sandboxed, shell};
+pub use simulated::{Simulated, Stopwatch, give_way, sleep};
 pub use warnings::warnings_during;
 pub use weftline::*;
 
@@ -59,54 +61,74 @@ pub fn assert_lost(error: &Error) {
 
 /// Makes a module of tests for each fabric, from the functions of the calling module.
 ///
-/// - `every_fabric`: they stay in this process.
+/// - `every_fabric`: they stay on this thread, and reach the world only through the engine.
+/// - `unsimulated`: they stay in this process, and need threads, host names or sockets of their own.
 /// - `real_fabrics`: they stay in this process, and would measure the strict NIC by mistake.
-/// - `with_rdma`: they stay in this process, and need a fabric with RC links.
-/// - `without_devices`: they are `sandboxed`, where a real RDMA device does not reach, or test logic
-///   that no device takes part in.
+/// - `with_verbs`: they need a fabric with an RDMA device.
+/// - `with_rc`: they need a fabric with RC links.
+/// - `on_strict_nics`: they make a device fail, so they run on the strict NIC and in the simulator.
+/// - `without_devices`: they test logic that no device takes part in, so Soft-RoCE is spared them.
+/// - `sandboxed`: they run in namespaces, which neither a real device nor the simulator reaches.
 /// - `on_sockets`: they are about the sockets of TCP links.
+/// - `alone`: they change their whole process, so they have one to themselves.
 /// - `with_processes`: they start others, which the fabric must reach too. The strict NIC cannot.
 /// - `without_epoll`: likewise, and they check a promise that epoll does not make.
 macro_rules! suite {
     (
         $(every_fabric: [$($every:ident),* $(,)?],)?
+        $(unsimulated: [$($outside:ident),* $(,)?],)?
         $(real_fabrics: [$($real:ident),* $(,)?],)?
-        $(with_rdma: [$($rdma:ident),* $(,)?],)?
-        $(without_devices: [$($boxed:ident),* $(,)?],)?
+        $(with_verbs: [$($verbs:ident),* $(,)?],)?
+        $(with_rc: [$($rc:ident),* $(,)?],)?
+        $(on_strict_nics: [$($strict:ident),* $(,)?],)?
+        $(without_devices: [$($logic:ident),* $(,)?],)?
+        $(sandboxed: [$($boxed:ident),* $(,)?],)?
         $(on_sockets: [$($socket:ident),* $(,)?],)?
+        $(alone: [$($alone:ident),* $(,)?],)?
         $(with_processes: [$($process:ident),* $(,)?],)?
         $(without_epoll: [$($ring:ident),* $(,)?],)?
     ) => {
         mod tcp {
             suite!(
-                @each Tcp, cfg(test), $($($every)*)? $($($real)*)? $($($process)*)? $($($ring)*)?
-                $($($boxed)*)? $($($socket)*)?
+                @each Tcp, cfg(test), $($($every)*)? $($($outside)*)? $($($real)*)? $($($logic)*)?
+                $($($boxed)*)? $($($socket)*)? $($($alone)*)? $($($process)*)? $($($ring)*)?
             );
         }
         mod epoll {
             suite!(
-                @each Epoll, cfg(test), $($($every)*)? $($($real)*)? $($($process)*)?
-                $($($boxed)*)? $($($socket)*)?
+                @each Epoll, cfg(test), $($($every)*)? $($($outside)*)? $($($real)*)? $($($logic)*)?
+                $($($boxed)*)? $($($socket)*)? $($($alone)*)? $($($process)*)?
             );
         }
         mod strict {
-            suite!(@strict on_strict, $($($every)*)? $($($rdma)*)? $($($boxed)*)?);
+            suite!(
+                @strict on_strict, $($($every)*)? $($($outside)*)? $($($verbs)*)? $($($rc)*)?
+                $($($strict)*)? $($($logic)*)? $($($boxed)*)? $($($alone)*)?
+            );
         }
         mod ud {
-            suite!(@strict on_ud, $($($every)*)? $($($boxed)*)?);
+            suite!(
+                @strict on_ud, $($($every)*)? $($($outside)*)? $($($verbs)*)? $($($strict)*)?
+                $($($logic)*)? $($($boxed)*)? $($($alone)*)?
+            );
+        }
+        mod sim_ud {
+            suite!(@strict on_sim_ud, $($($every)*)? $($($verbs)*)? $($($strict)*)? $($($logic)*)?);
         }
         mod verbs_ud {
             suite!(
                 @each VerbsUd,
                 ignore = "needs an RDMA device: scripts/test runs it on Soft-RoCE",
-                $($($every)*)? $($($process)*)?
+                $($($every)*)? $($($outside)*)? $($($real)*)? $($($verbs)*)? $($($alone)*)?
+                $($($process)*)? $($($ring)*)?
             );
         }
         mod verbs {
             suite!(
                 @each Verbs,
                 ignore = "needs an RDMA device: scripts/test runs it on Soft-RoCE",
-                $($($every)*)? $($($real)*)? $($($rdma)*)? $($($process)*)? $($($ring)*)?
+                $($($every)*)? $($($outside)*)? $($($real)*)? $($($verbs)*)? $($($rc)*)?
+                $($($alone)*)? $($($process)*)? $($($ring)*)?
             );
         }
     };

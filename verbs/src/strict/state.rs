@@ -222,7 +222,11 @@ impl State {
             Some((chosen, 1)) if *chosen == verb => {
                 self.fault = None;
                 self.counts.failed_calls += 1;
-                return Err(Refusal::Errno(libc::EIO));
+                return Err(Refusal::Errno(if verb == "reg_mr" {
+                    libc::ENOMEM
+                } else {
+                    libc::EIO
+                }));
             }
             Some((chosen, left)) if *chosen == verb => *left -= 1,
             _ => {}
