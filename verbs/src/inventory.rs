@@ -11,7 +11,7 @@ use crate::error::{created, status};
 use crate::sys::{self, Library};
 
 /// The protocol that a GID speaks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum GidKind {
     /// InfiniBand, which routes by LID.
     InfiniBand,

@@ -5,7 +5,8 @@
 //! peer, checks it with a [`Probe`], and makes a [`QueuePair`] for each link.
 //!
 //! A context may also have a [`Ud`]: one datagram queue pair, with queues of its own, that reaches
-//! any peer whose [`UdOffer`] has been made into a [`UdAddress`].
+//! any peer whose [`UdOffer`] has been made into a [`UdAddress`]. A [`RawUd`] is one that needs no
+//! introductions: it sends to any [`UdPeer`], and says which one each datagram came from.
 
 mod beacon;
 mod device;
@@ -34,4 +35,4 @@ pub use rc::Rc;
 pub use region::{Access, Region};
 pub use route::{Paths, Route};
 pub use sys::Library;
-pub use ud::{Ud, UdAddress, UdName, UdOffer};
+pub use ud::{RawUd, Ud, UdAddress, UdName, UdOffer, UdPeer};

@@ -6,13 +6,12 @@ use std::sync::atomic::Ordering;
 use serde::{Deserialize, Serialize};
 use weftline_transport::Remote;
 
-use crate::error::{created, status};
+use crate::error::status;
 use crate::events::Signals;
+use crate::queues::NewPair;
 use crate::{Error, Queues, Route, sys};
 
 const SEND_DEPTH: i32 = 256;
-/// The largest inline size cannot be queried, so these are tried in turn.
-pub(crate) const INLINE_SIZES: [u32; 4] = [512, 256, 96, 0];
 /// 4.096 µs × 2^16 is about a quarter of a second.
 const ACK_TIMEOUT: u8 = 16;
 /// Seven means "for ever" to Soft-RoCE.
@@ -58,34 +57,13 @@ impl QueuePair {
     pub fn new(queues: &Arc<Queues>, route: Route) -> Result<Self, Error> {
         let device = &queues.device;
         let limits = &device.handle.limits;
-        let signals = Arc::<Signals>::default();
         let depth = SEND_DEPTH.min(limits.max_qp_wr) as u32;
-        let create = |max_inline_data| {
-            let mut init = sys::QpInitAttr {
-                qp_context: Arc::as_ptr(&signals).cast_mut().cast(),
-                send_cq: queues.cq,
-                recv_cq: queues.cq,
-                srq: queues.srq,
-                cap: sys::QpCap {
-                    max_send_wr: depth,
-                    max_send_sge: 1,
-                    max_inline_data,
-                    ..Default::default()
-                },
-                qp_type: sys::QPT_RC,
-                sq_sig_all: 0,
-            };
-            // SAFETY: the domain and the queues are live.
-            created(unsafe { (device.library().ibv_create_qp)(queues.pd, &mut init) })
-                .map(|raw| (raw, max_inline_data as usize))
-        };
-        let (raw, inline_len) = INLINE_SIZES[1..]
-            .iter()
-            .fold(create(INLINE_SIZES[0]), |made, &size| made.or_else(|_| create(size)))
-            .map_err(device.handle.failed("make a queue pair"))?;
+        let NewPair { raw, number, inline_len, signals } =
+            queues
+                .create_pair(sys::QPT_RC, depth)
+                .map_err(device.handle.failed("make a queue pair"))?;
         let offer = Offer {
-            // SAFETY: it was just made.
-            number: unsafe { (*raw).qp_num },
+            number,
             first_psn: getrandom::u32().unwrap_or_default() & PSN_MASK,
             gid: route.gid.raw,
             beacon: (queues.beacon.remote().address, queues.beacon.remote().key),

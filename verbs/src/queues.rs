@@ -7,7 +7,19 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::beacon::Beacon;
 use crate::error::created;
+use crate::events::Signals;
 use crate::{Device, Error, sys};
+
+/// The largest inline size cannot be queried, so these are tried in turn.
+const INLINE_SIZES: [u32; 4] = [512, 256, 96, 0];
+
+/// A queue pair in the reset state. Its owner must keep `signals` until it has destroyed it.
+pub(crate) struct NewPair {
+    pub(crate) raw: *mut sys::Qp,
+    pub(crate) number: u32,
+    pub(crate) inline_len: usize,
+    pub(crate) signals: Arc<Signals>,
+}
 
 /// One context's queues. The control thread holds them too, but only to make queue pairs.
 pub struct Queues {
@@ -73,6 +85,35 @@ impl Queues {
     /// How many RC queue pairs are on them.
     pub fn pairs(&self) -> usize {
         self.pairs.load(Ordering::Relaxed)
+    }
+
+    /// Makes a queue pair on them, with room for `depth` sends.
+    pub(crate) fn create_pair(&self, qp_type: u32, depth: u32) -> std::io::Result<NewPair> {
+        let signals = Arc::<Signals>::default();
+        let create = |max_inline_data| {
+            let mut init = sys::QpInitAttr {
+                qp_context: Arc::as_ptr(&signals).cast_mut().cast(),
+                send_cq: self.cq,
+                recv_cq: self.cq,
+                srq: self.srq,
+                cap: sys::QpCap {
+                    max_send_wr: depth,
+                    max_send_sge: 1,
+                    max_inline_data,
+                    ..Default::default()
+                },
+                qp_type,
+                sq_sig_all: 0,
+            };
+            // SAFETY: the domain and the queues are live.
+            created(unsafe { (self.device.library().ibv_create_qp)(self.pd, &mut init) })
+                .map(|raw| (raw, max_inline_data as usize))
+        };
+        let (raw, inline_len) = INLINE_SIZES[1..]
+            .iter()
+            .fold(create(INLINE_SIZES[0]), |made, &size| made.or_else(|_| create(size)))?;
+        // SAFETY: it was just made.
+        Ok(NewPair { raw, number: unsafe { (*raw).qp_num }, inline_len, signals })
     }
 
     fn extensions(&self) -> Option<&sys::Extensions> {

@@ -3,6 +3,7 @@
 //! A send succeeds once it has left. Nothing tells the sender that its packet was dropped.
 
 use std::ffi::c_int;
+use std::net::Ipv6Addr;
 
 use super::connect::{MOST_24_BITS, check_address};
 use super::queues::FIRST_NUMBER;
@@ -13,6 +14,10 @@ use crate::sys::{self, *};
 
 /// The bytes that a receive gets before the payload.
 const HEADER: usize = 40;
+/// The two transport headers of a datagram, and its checksum.
+const TRANSPORT_LEN: usize = 12 + 8 + 4;
+const NEXT_IS_UDP: u8 = 17;
+const NEXT_IS_TRANSPORT: u8 = 0x1b;
 /// The most steps for which a packet is held.
 const MOST_DELAY: u32 = 64;
 /// A request whose Q_Key has this bit is sent with its queue pair's own.
@@ -30,6 +35,8 @@ pub(super) struct Envelope {
     path: AhAttr,
     device: usize,
     source: u32,
+    /// The sender's LID, on InfiniBand. On RoCE a completion's is garbage.
+    lid: Option<u16>,
     destination: u32,
     key: u32,
 }
@@ -38,6 +45,7 @@ impl Envelope {
     /// Fills in what only a datagram's receive reports.
     pub(super) fn stamp(&self, completion: &mut Wc) {
         completion.src_qp = self.source;
+        completion.slid = self.lid.unwrap_or(completion.slid);
         if self.path.is_global != 0 {
             completion.wc_flags |= WC_GRH;
         }
@@ -128,7 +136,8 @@ impl State {
         require!(remote_qpn <= MOST_24_BITS, "a queue pair's number has 24 bits");
         let key = if remote_qkey & OWN_KEY == 0 { remote_qkey } else { pair.attr.qkey };
         let (device, source) = (pair.device, pair.number);
-        Ok(Some(Envelope { handle, path, device, source, destination: remote_qpn, key }))
+        let lid = Some(self.nics[device].lid(device)).filter(|&lid| lid != 0);
+        Ok(Some(Envelope { handle, path, device, source, lid, destination: remote_qpn, key }))
     }
 
     /// Sends a datagram. Only now is its source read.
@@ -176,11 +185,35 @@ impl State {
         takes.then_some(id)
     }
 
+    /// What a receive finds ahead of its payload: a GRH, an IPv6 header, or an IPv4 header in the
+    /// second half. Whatever the packet did not carry is garbage.
+    fn header(&mut self, envelope: &Envelope, payload_len: usize) -> Vec<u8> {
+        let mut bytes = self.random().to_le_bytes().repeat(HEADER / 4);
+        let Envelope { device, path: AhAttr { grh, is_global, .. }, .. } = *envelope;
+        let source = self.nics[device].gid(device, grh.sgid_index.into());
+        let Some((source, kind)) = source.filter(|_| is_global != 0) else { return bytes };
+        let (destination, over_udp) = (grh.dgid.raw, kind == GID_TYPE_ROCE_V2);
+        let len = payload_len.next_multiple_of(4) + TRANSPORT_LEN + if over_udp { 8 } else { 0 };
+        if over_udp && Ipv6Addr::from(source).to_ipv4_mapped().is_some() {
+            let [high, low] = (len as u16 + 20).to_be_bytes();
+            let fixed = [0x45, 0, high, low, 0, 0, 0x40, 0, grh.hop_limit, NEXT_IS_UDP, 0, 0];
+            let mut ip = [&fixed, &source[12..], &destination[12..]].concat();
+            let words = ip.chunks(2).map(|it| u32::from(it[0]) << 8 | u32::from(it[1]));
+            let checksum = 0xffff - words.sum::<u32>() % 0xffff;
+            ip[10..12].copy_from_slice(&(checksum as u16).to_be_bytes());
+            bytes[HEADER / 2..].copy_from_slice(&ip);
+            return bytes;
+        }
+        let [high, low] = (len as u16).to_be_bytes();
+        let next = if over_udp { NEXT_IS_UDP } else { NEXT_IS_TRANSPORT };
+        [&[0x60, 0, 0, 0, high, low, next, grh.hop_limit][..], &source, &destination].concat()
+    }
+
     fn arrive(&mut self, packet: &Packet) {
         let &Packet { envelope, opcode, immediate, ref payload } = packet;
         let fits = |&id: &Id| payload.len() <= self.nics[self.pairs[id].device].mtu as usize;
         let received = self.destination(&envelope).filter(fits).is_some_and(|target| {
-            let mut bytes = self.random().to_le_bytes().repeat(HEADER / 4);
+            let mut bytes = self.header(&envelope, payload.len());
             bytes.extend(payload);
             let (len, envelope) = (bytes.len() as u32, Some(envelope));
             let request = Request { opcode, immediate, len, envelope, ..Default::default() };

@@ -269,7 +269,9 @@ impl State {
             imm_data: self.random(),
             src_qp: self.random(),
             wc_flags: self.random(),
-            _datagram: [noise as u16; 3],
+            _pkey_index: noise as u16,
+            slid: noise as u16,
+            _path: noise as u16,
         }
     }
 

@@ -58,7 +58,6 @@ pub const WC_WR_FLUSH_ERR: u32 = 5;
 pub const WC_RETRY_EXC_ERR: u32 = 12;
 pub const WC_RECV: u32 = 128;
 pub const WC_RECV_RDMA_WITH_IMM: u32 = 129;
-#[cfg(any(test, feature = "strict-nic", feature = "link-ibverbs"))]
 pub const WC_GRH: u32 = 1;
 pub const WC_WITH_IMM: u32 = 2;
 
@@ -290,6 +289,8 @@ plain! {
         qp_num: u32,
         src_qp: u32,
         wc_flags: u32,
-        _datagram: [u16; 3],
+        _pkey_index: u16,
+        slid: u16,
+        _path: u16,
     }
 }

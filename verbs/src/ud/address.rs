@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::error::created;
 use crate::{Device, Error, Route, sys};
 
-const NUMBER_MASK: u32 = 0xff_ffff;
+pub(super) const NUMBER_MASK: u32 = 0xff_ffff;
 
 /// What identifies a [`Ud`](super::Ud), for the thread that introduces it to peers.
 #[derive(Clone, Copy, Debug)]
@@ -60,17 +60,21 @@ impl UdAddress {
             lid: route.remote_lid,
             gids: gids.map(|(ours, theirs)| (ours.index, ours.raw, theirs)),
         };
+        Self::along(device, path, peer.number)
+    }
+
+    pub(super) fn along(device: &Arc<Device>, path: Path, number: u32) -> Result<Self, Error> {
         let known = device.address_handles.lock().get(&path).and_then(Weak::upgrade);
         let handle = known.map_or_else(|| AddressHandle::new(device, path), Ok)?;
-        Ok(Self(Arc::new(Target { handle, number: peer.number & NUMBER_MASK })))
+        Ok(Self(Arc::new(Target { handle, number: number & NUMBER_MASK })))
     }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
-struct Path {
-    lid: u16,
+pub(super) struct Path {
+    pub(super) lid: u16,
     /// Our GID's index, our GID and the peer's, where packets carry them.
-    gids: Option<(u8, [u8; 16], [u8; 16])>,
+    pub(super) gids: Option<(u8, [u8; 16], [u8; 16])>,
 }
 
 /// A device's live address handles, one for each path.

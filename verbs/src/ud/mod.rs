@@ -3,7 +3,10 @@
 //! A failed queue pair is drained and then reset. It keeps its number, so peers' addresses stay good.
 
 mod address;
+mod cache;
 mod pair;
+mod peer;
+mod raw;
 mod sends;
 
 use std::mem::ManuallyDrop;
@@ -18,8 +21,12 @@ use crate::{Device, Error, Queues, sys};
 pub(crate) use address::AddressHandles;
 pub use address::{UdAddress, UdName, UdOffer};
 use pair::Pair;
+pub use peer::UdPeer;
+pub use raw::RawUd;
 use sends::{DOORBELL, Sends};
 
+/// The Q_Key under reliable links. One with the high bit set would need privilege.
+const LINK_KEY: u32 = 0x5745_4654;
 /// The room that a receive leaves for the routing header, whether or not there is one.
 const HEADER_LEN: usize = 40;
 const CACHE_LINE: usize = 64;
@@ -62,6 +69,15 @@ impl Ud {
     /// Opens a port with its buffers on `node`. Where locked memory is limited, the endpoint's
     /// `contexts` together take at most a sixth of it, unless that leaves too few buffers to work.
     pub fn open(device: &Arc<Device>, node: Option<usize>, contexts: usize) -> Result<Self, Error> {
+        Self::with_key(device, node, contexts, LINK_KEY)
+    }
+
+    fn with_key(
+        device: &Arc<Device>,
+        node: Option<usize>,
+        contexts: usize,
+        key: u32,
+    ) -> Result<Self, Error> {
         let (limits, mtu) = (&device.handle.limits, device.port.mtu as usize);
         let slot_len = (HEADER_LEN + mtu).next_multiple_of(CACHE_LINE);
         let affordable = weftline_topology::locked_memory_limit().map_or(RECEIVES, |limit| {
@@ -81,7 +97,7 @@ impl Ud {
             completions,
             event_is_late: false,
             batch: [sys::Wc::default(); COMPLETIONS_A_POLL],
-            pair: Pair::new(Queues::new(device, completions, receives)?, depth)?,
+            pair: Pair::new(Queues::new(device, completions, receives)?, depth, key)?,
             sends: ManuallyDrop::new(Sends::new(depth, receives)),
             slots: ManuallyDrop::new(slots),
         };
@@ -107,10 +123,15 @@ impl Ud {
         }
     }
 
-    /// Handles a batch of completions. Returns whether it left the queue empty.
+    /// Handles up to `most` completions, and passes on each datagram with its header. Returns whether
+    /// it left the queue empty.
     #[inline]
-    fn complete(&mut self, deliver: &mut impl FnMut(&[u8])) -> bool {
-        let (queues, room) = (&self.pair.queues, COMPLETIONS_A_POLL as _);
+    fn complete(
+        &mut self,
+        most: usize,
+        deliver: &mut impl FnMut(&sys::Wc, &[u8; HEADER_LEN], &[u8]),
+    ) -> bool {
+        let (queues, room) = (&self.pair.queues, most.min(COMPLETIONS_A_POLL) as _);
         // SAFETY: the queue is live, and the batch has this much room.
         let count = unsafe { (queues.poll_cq)(queues.cq, room, self.batch.as_mut_ptr()) };
         if count < 0 {
@@ -125,19 +146,65 @@ impl Ud {
                 self.fail(self.pair.queues.device.library().describe(&self.batch[index]));
             } else if wr_id & RECEIVE == 0 {
                 self.sends.complete(wr_id);
-            } else if (HEADER_LEN + 1..=HEADER_LEN + self.mtu).contains(&(byte_len as usize)) {
-                let start = self.slots.start(wr_id as Slot).wrapping_add(HEADER_LEN);
-                let len = byte_len as usize - HEADER_LEN;
-                // SAFETY: the NIC has filled this much of the slot, and gets it back at a refill.
-                deliver(unsafe { std::slice::from_raw_parts(start, len) });
+            } else if (HEADER_LEN..=HEADER_LEN + self.mtu).contains(&(byte_len as usize)) {
+                let start = self.slots.start(wr_id as Slot);
+                // SAFETY: the NIC is done with this much of the slot, and gets it back at a refill.
+                let bytes = unsafe { std::slice::from_raw_parts(start, byte_len as usize) };
+                let (header, payload) = bytes.split_first_chunk().expect("it has a header");
+                deliver(&self.batch[index], header, payload);
             }
         }
         count < room
     }
 
+    /// Queues a send of at most the MTU, if there is room, and returns its buffer.
+    #[inline]
+    fn queue(&mut self, to: &UdAddress, len: usize) -> Option<&mut [u8]> {
+        if self.sends.unposted() == DOORBELL {
+            self.ring();
+        }
+        let State::Working = self.state else { return None };
+        let Some(slot) = self.sends.push(&to.0, len) else {
+            self.ring();
+            return None;
+        };
+        // SAFETY: the range is inside a slot that this unposted send owns.
+        Some(unsafe { std::slice::from_raw_parts_mut(self.slots.start(slot), len) })
+    }
+
+    /// Completes, refills and recovers. Returns whether it left the completion queue empty.
+    #[inline]
+    fn poll(
+        &mut self,
+        most: usize,
+        mut deliver: impl FnMut(&sys::Wc, &[u8; HEADER_LEN], &[u8]),
+    ) -> Result<bool, String> {
+        if let Some(&reason) = self.pair.queues.device.broken.get() {
+            self.fail(reason.into());
+            return Err(reason.into());
+        }
+        let spent_before = self.slots.spent.len();
+        let all = self.complete(most, &mut deliver);
+        if self.pair.signals.failed.load(Ordering::Acquire) && matches!(self.state, State::Working)
+        {
+            self.note_event();
+        }
+        let State::Working = self.state else { return self.recover() };
+        // A small refill waits for a poll that receives nothing, so that it delays no reply.
+        let spent = self.slots.spent.len();
+        if (spent >= REFILL_BATCH || (spent > 0 && spent == spent_before))
+            && let Err(error) = self.slots.refill(&self.pair.queues)
+        {
+            self.fail(format!("cannot post receives: {error}"));
+            return self.recover();
+        }
+        Ok(all)
+    }
+
     /// Empties the completion queue of a stopped queue pair, and drops its datagrams.
     fn drain(&mut self) {
-        let _ = (0..=self.completions / COMPLETIONS_A_POLL).any(|_| self.complete(&mut |_| {}));
+        let _ = (0..=self.completions / COMPLETIONS_A_POLL)
+            .any(|_| self.complete(COMPLETIONS_A_POLL, &mut |_, _, _| {}));
     }
 
     #[cold]
@@ -197,16 +264,7 @@ impl Port for Ud {
         assert!((1..=self.mtu).contains(&len), "a datagram fits the MTU");
         let device = &self.pair.queues.device;
         assert!(Arc::ptr_eq(&to.0.handle.device, device), "the address is another device's");
-        if self.sends.unposted() == DOORBELL {
-            self.ring();
-        }
-        let State::Working = self.state else { return None };
-        let Some(slot) = self.sends.push(&to.0, len) else {
-            self.ring();
-            return None;
-        };
-        // SAFETY: the range is inside a slot that this unposted send owns.
-        Some(unsafe { std::slice::from_raw_parts_mut(self.slots.start(slot), len) })
+        self.queue(to, len)
     }
 
     #[inline]
@@ -221,26 +279,11 @@ impl Port for Ud {
 
     #[inline]
     fn receive(&mut self, mut deliver: impl FnMut(&[u8])) -> Result<bool, String> {
-        if let Some(&reason) = self.pair.queues.device.broken.get() {
-            self.fail(reason.into());
-            return Err(reason.into());
-        }
-        let spent_before = self.slots.spent.len();
-        let all = self.complete(&mut deliver);
-        if self.pair.signals.failed.load(Ordering::Acquire) && matches!(self.state, State::Working)
-        {
-            self.note_event();
-        }
-        let State::Working = self.state else { return self.recover() };
-        // A small refill waits for a poll that receives nothing, so that it delays no reply.
-        let spent = self.slots.spent.len();
-        if (spent >= REFILL_BATCH || (spent > 0 && spent == spent_before))
-            && let Err(error) = self.slots.refill(&self.pair.queues)
-        {
-            self.fail(format!("cannot post receives: {error}"));
-            return self.recover();
-        }
-        Ok(all)
+        self.poll(COMPLETIONS_A_POLL, |_, _, payload| {
+            if !payload.is_empty() {
+                deliver(payload);
+            }
+        })
     }
 
     fn retire(&mut self, address: UdAddress) {

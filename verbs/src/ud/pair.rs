@@ -2,52 +2,28 @@
 
 use std::sync::Arc;
 
-use crate::error::{created, status};
+use crate::error::status;
 use crate::events::Signals;
-use crate::queue_pair::INLINE_SIZES;
+use crate::queues::NewPair;
 use crate::{Error, Queues, sys};
-
-/// Every port's Q_Key. One with the high bit set would need privilege.
-pub(super) const QKEY: u32 = 0x5745_4654;
 
 pub(super) struct Pair {
     /// Null once destroyed.
     pub(super) raw: *mut sys::Qp,
     pub(super) number: u32,
+    /// The Q_Key that it sends with, and takes.
+    pub(super) key: u32,
     pub(super) inline_len: usize,
     pub(super) signals: Arc<Signals>,
     pub(super) queues: Arc<Queues>,
 }
 
 impl Pair {
-    pub(super) fn new(queues: Arc<Queues>, depth: usize) -> Result<Self, Error> {
-        let (device, signals) = (&queues.device, Arc::<Signals>::default());
-        let create = |max_inline_data| {
-            let mut init = sys::QpInitAttr {
-                qp_context: Arc::as_ptr(&signals).cast_mut().cast(),
-                send_cq: queues.cq,
-                recv_cq: queues.cq,
-                srq: queues.srq,
-                cap: sys::QpCap {
-                    max_send_wr: depth as u32,
-                    max_send_sge: 1,
-                    max_inline_data,
-                    ..Default::default()
-                },
-                qp_type: sys::QPT_UD,
-                sq_sig_all: 0,
-            };
-            // SAFETY: the domain and the queues are live.
-            created(unsafe { (device.library().ibv_create_qp)(queues.pd, &mut init) })
-                .map(|raw| (raw, max_inline_data as usize))
-        };
-        let (raw, inline_len) = INLINE_SIZES[1..]
-            .iter()
-            .fold(create(INLINE_SIZES[0]), |made, &size| made.or_else(|_| create(size)))
-            .map_err(device.handle.failed("make a datagram queue pair"))?;
-        // SAFETY: it was just made.
-        let number = unsafe { (*raw).qp_num };
-        Ok(Self { raw, number, inline_len, signals, queues })
+    pub(super) fn new(queues: Arc<Queues>, depth: usize, key: u32) -> Result<Self, Error> {
+        let NewPair { raw, number, inline_len, signals } = queues
+            .create_pair(sys::QPT_UD, depth as u32)
+            .map_err(queues.device.handle.failed("make a datagram queue pair"))?;
+        Ok(Self { raw, number, key, inline_len, signals, queues })
     }
 
     /// Takes it from the reset state to where it sends and receives.
@@ -60,7 +36,7 @@ impl Pair {
     pub(super) fn enter(&mut self, qp_state: u32) -> Result<(), Error> {
         let device = &self.queues.device;
         let port_num = device.port.number;
-        let mut attr = sys::QpAttr { qp_state, port_num, qkey: QKEY, ..Default::default() };
+        let mut attr = sys::QpAttr { qp_state, port_num, qkey: self.key, ..Default::default() };
         let mask = match qp_state {
             sys::QPS_INIT => sys::QP_STATE | sys::QP_PKEY_INDEX | sys::QP_PORT | sys::QP_QKEY,
             sys::QPS_RTS => sys::QP_STATE | sys::QP_SQ_PSN,

@@ -8,7 +8,7 @@ use std::ptr::null_mut;
 use std::sync::Arc;
 
 use super::address::Target;
-use super::pair::{Pair, QKEY};
+use super::pair::Pair;
 use crate::error::status;
 use crate::rc::slots::{Slot, Slots};
 use crate::sys;
@@ -27,9 +27,9 @@ pub(super) struct Sends {
     /// Their number is a power of two.
     places: Box<[Place]>,
     first_slot: usize,
-    done: u64,
+    pub(super) done: u64,
     posted: u64,
-    queued: u64,
+    pub(super) queued: u64,
     unsignalled: usize,
     /// Once this many are done, no send names a retired address.
     sweep_at: Option<u64>,
@@ -54,6 +54,12 @@ impl Sends {
     #[inline]
     pub(super) fn unposted(&self) -> usize {
         (self.queued - self.posted) as usize
+    }
+
+    /// Makes the next doorbell ask for a completion.
+    #[inline]
+    pub(super) fn signal_next(&mut self) {
+        self.unsignalled = SIGNAL_EVERY;
     }
 
     /// Queues a send if there is room, and returns its buffer.
@@ -90,13 +96,17 @@ impl Sends {
             let Place { target, len } = &self.places[index];
             let target = target.as_ref().expect("a queued send has a target");
             let addr = slots.start((self.first_slot + index) as Slot) as u64;
-            let ud =
-                sys::UdWr { ah: target.handle.raw, remote_qpn: target.number, remote_qkey: QKEY };
+            let ud = sys::UdWr {
+                ah: target.handle.raw,
+                remote_qpn: target.number,
+                remote_qkey: pair.key,
+            };
             let mut wr = sys::SendWr {
                 wr_id,
                 next: if last { null_mut() } else { chain.wrapping_add(step + 1) },
                 sg_list: pieces.wrapping_add(step),
-                num_sge: 1,
+                // To some NICs a piece of length zero is one of 2 GiB.
+                num_sge: (*len > 0).into(),
                 opcode: sys::WR_SEND,
                 send_flags: if *len <= pair.inline_len { sys::SEND_INLINE } else { 0 },
                 ..Default::default()
