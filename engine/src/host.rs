@@ -64,7 +64,7 @@ pub(crate) fn new_address(bound: SocketAddr, namespace: u32, platform: &Platform
 }
 
 /// The addresses by which other hosts may reach this one, the likeliest first.
-fn own_ips(with_ipv6: bool) -> Vec<IpAddr> {
+pub(crate) fn own_ips(with_ipv6: bool) -> Vec<IpAddr> {
     let mut interfaces = if_addrs::get_if_addrs().unwrap_or_default();
     interfaces.retain(|interface| {
         let usable = !interface.is_loopback() && !interface.is_link_local();

@@ -30,6 +30,7 @@ mod completion;
 mod context;
 mod control;
 mod counter;
+mod datagram;
 mod endpoint;
 mod error;
 mod event;
@@ -61,6 +62,10 @@ pub use builder::{Builder, Capability};
 pub use completion::{Completion, Kind, Level, Request};
 pub use context::{Claim, Context, Envelope, RecvOp, RmaOp, SendOp};
 pub use counter::Counter;
+pub use datagram::{
+    DatagramAddress, DatagramCompletion, DatagramEndpoint, DatagramInfo, DatagramRecvOp,
+    DatagramSendOp,
+};
 pub use endpoint::{Endpoint, Token};
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use event::Event;

@@ -7,6 +7,8 @@
 //!
 //! Where io_uring is forbidden, too old or short of locked memory, epoll stands in for the ring.
 //! Then every poll of a context that has a link makes a system call.
+//!
+//! [`Udp`] does the same for the one socket of a datagram endpoint.
 
 mod bulk;
 mod epoll;
@@ -14,11 +16,13 @@ mod link;
 mod outbox;
 mod ring;
 mod tcp;
+mod udp;
 mod uring;
 
 use std::fmt;
 
 pub use tcp::Tcp;
+pub use udp::Udp;
 
 /// How the TCP transport learns of its sockets' events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

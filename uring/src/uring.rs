@@ -4,14 +4,16 @@
 //! kernel from when it is published until a completion names it.
 
 use std::io;
+use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU16, Ordering};
 
-use io_uring::types::{BufRingEntry, Fd};
+use io_uring::types::{BufRingEntry, CancelBuilder, Fd, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode};
 use weftline_topology::NodeMemory;
 
 use crate::Error;
 use crate::ring::{Event, Request};
+use crate::udp::Shape;
 
 const SUBMISSIONS: u32 = 64;
 const COMPLETIONS: u32 = 256;
@@ -56,6 +58,21 @@ impl Uring {
         let mut ring = Self { uring, memory, base, buffers, tail: 0, current: None };
         (0..buffers).for_each(|id| ring.provide(id));
         Ok(ring)
+    }
+
+    /// Queues a multishot receive of datagrams, each laid out in its buffer as `shape` says.
+    pub(crate) fn receive_datagrams(&mut self, socket: RawFd, shape: &'static Shape) {
+        let request = opcode::RecvMsgMulti::new(Fd(socket), &shape.0, GROUP);
+        // SAFETY: it points only at `shape`, which the kernel reads and which lives for ever.
+        unsafe { self.uring.submission().push(&request.flags(libc::MSG_TRUNC as u32).build()) }
+            .expect("a socket has one receive at a time");
+    }
+
+    /// Ends every request now. Else the ring would hold their sockets for a while after its drop.
+    pub(crate) fn cancel_all(&mut self) {
+        let patience = Timespec::new().sec(1);
+        let _ = self.uring.submitter().register_sync_cancel(Some(patience), CancelBuilder::any());
+        let _ = self.enter(&mut Vec::new());
     }
 
     /// Enters the kernel if there is anything to submit or to collect.
