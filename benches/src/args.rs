@@ -57,7 +57,7 @@ pub struct Args {
     /// Anything but auto is required, and never replaced
     #[arg(long, value_enum, default_value_t, help_heading = "Where")]
     pub transport: Wire,
-    /// The queue pairs that links must use, both reliable; implies --transport verbs [default: RC if possible]
+    /// The queue pairs that links must use, both reliable unless --unreliable; implies --transport verbs [default: RC if possible]
     #[arg(
         short,
         long,
@@ -67,6 +67,9 @@ pub struct Args {
         help_heading = "Where"
     )]
     connection: Option<Connection>,
+    /// Run a send_ test on raw datagrams, UD or with --transport tcp UDP, and report loss
+    #[arg(long, help_heading = "Where")]
+    unreliable: bool,
     /// What this side's TCP runs on; anything but auto is required, and implies --transport tcp
     #[arg(long, value_enum, default_value_t, help_heading = "Where")]
     pub io: IoChoice,
@@ -158,6 +161,7 @@ impl Args {
                 || self.all
                 || self.verify
                 || self.persist
+                || self.unreliable
                 || self.connection.is_some()
                 || self.manner != Manner::default();
             ensure!(!shapes_a_test, "info runs no test; drop the flags that describe one");
@@ -200,6 +204,8 @@ impl Args {
             manner: self.manner,
             transport: self.transport,
             connection: self.connection,
+            unreliable: self.unreliable,
+            size_is_named: self.size.is_some(),
             timeout: self.timeout(),
         }
     }

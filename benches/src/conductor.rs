@@ -7,7 +7,9 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use crate::channel::{Channel, Event, Message};
-use crate::measure::{self, Record, Row};
+use crate::loops::datagram::Path;
+use crate::measure::{self, Record, Row, Tally};
+use crate::plan::Step;
 use crate::report::Report;
 use crate::worker::{Job, News, Note, Route, Seat};
 
@@ -19,12 +21,16 @@ pub struct Conductor<'a> {
     channel: &'a mut Channel,
     report: &'a mut Report,
     job: &'a Job,
+    /// The job's, less those that do not fit a datagram.
+    steps: Vec<Step>,
     links: Vec<(usize, Route)>,
+    paths: Vec<(usize, Path)>,
     /// The notes of our workers that are at the barrier.
     arrived: Vec<(usize, Note)>,
     /// The peer's notes, once all of its workers are.
     peer_arrived: Option<Vec<Note>>,
     records: Vec<Record>,
+    tallies: Vec<Tally>,
     rows: usize,
     ended: usize,
     peer_done: bool,
@@ -33,7 +39,22 @@ pub struct Conductor<'a> {
 impl<'a> Conductor<'a> {
     pub fn new(channel: &'a mut Channel, report: &'a mut Report, job: &'a Job) -> Self {
         let (links, arrived, peer_arrived, records, rows, ended, peer_done) = Default::default();
-        Self { channel, report, job, links, arrived, peer_arrived, records, rows, ended, peer_done }
+        let (steps, paths, tallies) = (job.steps.clone(), Vec::new(), Vec::new());
+        Self {
+            channel,
+            report,
+            job,
+            steps,
+            paths,
+            tallies,
+            links,
+            arrived,
+            peer_arrived,
+            records,
+            rows,
+            ended,
+            peer_done,
+        }
     }
 
     /// Returns when both sides are done, or either has failed. Every `tick` it tells the peer if
@@ -60,7 +81,7 @@ impl<'a> Conductor<'a> {
                 (looked, progress) = (Instant::now(), latest);
             }
             if alive {
-                let is_linked = self.links.len() == self.job.seats.len();
+                let is_linked = self.links.len() + self.paths.len() == self.job.seats.len();
                 let grace = if is_linked { Duration::ZERO } else { LINK_GRACE };
                 deadline = Instant::now() + timeout + grace;
             } else if Instant::now() >= deadline {
@@ -73,7 +94,7 @@ impl<'a> Conductor<'a> {
 
     fn hear_peer(&mut self, message: Message) -> Result<()> {
         let job = self.job;
-        let rows_due = !job.is_client && self.rows < job.steps.len();
+        let rows_due = !job.is_client && self.rows < self.steps.len();
         match message {
             Message::Progress => {}
             Message::Barrier(notes)
@@ -98,6 +119,13 @@ impl<'a> Conductor<'a> {
                     self.report.begin(&in_order(&mut self.links))?;
                 }
             }
+            News::Opened(path, steps) => {
+                self.paths.push((index, path));
+                if self.paths.len() == threads {
+                    self.report.begin_datagrams(&in_order(&mut self.paths), &steps)?;
+                    self.steps = steps;
+                }
+            }
             News::Arrived(note) => {
                 self.arrived.push((index, note));
                 if self.arrived.len() == threads {
@@ -105,7 +133,8 @@ impl<'a> Conductor<'a> {
                     self.lift_if_all_arrived();
                 }
             }
-            News::Measured(record) => {
+            News::Measured(record, tally) => {
+                self.tallies.extend(tally);
                 self.records.push(record);
                 if self.records.len() == threads {
                     let row = self.combine_records();
@@ -133,11 +162,13 @@ impl<'a> Conductor<'a> {
     }
 
     fn combine_records(&mut self) -> Row {
-        let step = &self.job.steps[self.rows];
+        let step = &self.steps[self.rows];
         let records = std::mem::take(&mut self.records);
         let (iterations, figures) = measure::combine(records, step.test.metric, step.size);
         let (size, tx_depth, rx_depth) = (step.size, step.tx_depth, step.rx_depth);
-        Row { size, iterations, figures, tx_depth, rx_depth }
+        let loss = measure::loss(std::mem::take(&mut self.tallies));
+        let iterations = loss.as_ref().map_or(iterations, |loss| loss.sent);
+        Row { size, iterations, figures, loss, tx_depth, rx_depth }
     }
 
     fn add_row(&mut self, row: Row) -> Result<()> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
-use weftline::{Io, LinkKind, MAX_CONTEXTS, Transport};
+use weftline::{Io, Level, LinkKind, MAX_CONTEXTS, Transport};
 
 use crate::loops::{Operation, Test};
 use crate::manner::Manner;
@@ -101,6 +101,11 @@ pub struct Plan {
     pub manner: Manner,
     pub transport: Wire,
     pub connection: Option<Connection>,
+    #[serde(default)]
+    pub unreliable: bool,
+    /// Whether the size is the user's, and so may not be lowered to fit a datagram.
+    #[serde(default)]
+    pub size_is_named: bool,
     pub timeout: Duration,
 }
 
@@ -152,7 +157,35 @@ impl Plan {
             self.connection.is_none() || self.transport == Wire::Verbs,
             "-c needs verbs; drop it, or --transport tcp"
         );
+        if self.unreliable {
+            ensure!(
+                test.operation == Operation::Send,
+                "--unreliable does not apply to {name}; drop it, or run send_lat or send_bw"
+            );
+            ensure!(
+                self.connection != Some(Connection::Rc),
+                "--unreliable does not run on RC; use -c UD, or --transport tcp for UDP"
+            );
+            ensure!(
+                manner.level() <= Level::Transmit,
+                "nothing acknowledges a datagram, so --unreliable takes --completion inject or transmit"
+            );
+        }
         Ok(manner)
+    }
+
+    /// Those of its `steps` that fit in a datagram, or else one that fills a datagram.
+    pub fn fit(&self, steps: &[Step], max_len: usize) -> Result<Vec<Step>> {
+        let fitting = Vec::from_iter(steps.iter().copied().filter(|step| step.size <= max_len));
+        if !fitting.is_empty() {
+            return Ok(fitting);
+        }
+        let Step { test, manner, size, .. } = steps[0];
+        ensure!(
+            !self.size_is_named,
+            "--size {size} is above the MTU, which holds {max_len} bytes; lower it, or drop --unreliable"
+        );
+        Ok(vec![self.step(test, manner, max_len)])
     }
 
     fn check_ranges(&self) -> Result<()> {
@@ -260,6 +293,8 @@ mod tests {
             manner: Manner::default(),
             transport: Wire::Auto,
             connection: None,
+            unreliable: false,
+            size_is_named: false,
             timeout: Duration::from_secs(10),
         }
     }

@@ -6,9 +6,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use weftline::{Io, Transport};
+use weftline::{Io, IoInfo, Transport};
 use weftline_verbs::Library;
 
+use crate::loops::datagram::Path;
 use crate::manner::{Manner, spelling};
 use crate::measure::{Figures, Metric, Row};
 use crate::plan::{Plan, Step, Wire};
@@ -29,6 +30,7 @@ const LATENCY_COLUMNS: &[&str] = &[
     "99% percentile[usec]",
     "99.9% percentile[usec]",
 ];
+const LOSS_COLUMNS: &[&str] = &["#lost", "loss[%]"];
 
 /// Standard output, and the JSON's file if there is one.
 pub struct Output(Option<(PathBuf, File)>);
@@ -60,8 +62,22 @@ struct TestInfo {
     threads: usize,
     cores: Vec<usize>,
     verify: bool,
+    unreliable: bool,
     #[serde(flatten)]
     manner: Manner,
+}
+
+impl TestInfo {
+    /// Notes what each thread's sockets run on, on this side and on the other.
+    fn note_io(&mut self, ours: &[&IoInfo], theirs: impl Iterator<Item = Io>) {
+        self.io = slowest(ours.iter().map(|info| info.io));
+        self.peer_io = slowest(theirs);
+        let reasons = Vec::from_iter(ours.iter().filter_map(|info| info.passed_over.as_ref()));
+        self.io_fallback_reason = reasons.first().map(|reason| match ours.len() {
+            all if all == reasons.len() => printable(reason),
+            all => printable(format_args!("on {} of {all} threads, {reason}", reasons.len())),
+        });
+    }
 }
 
 #[derive(Serialize)]
@@ -89,6 +105,7 @@ impl Report {
             threads: plan.threads,
             cores: cores.to_vec(),
             verify: plan.verify,
+            unreliable: plan.unreliable,
             manner: steps[0].manner,
             ..TestInfo::default()
         };
@@ -109,14 +126,8 @@ impl Report {
         let on_tcp = link.transport == Transport::Tcp;
         info.transport = link.transport.to_string();
         if on_tcp {
-            let ours = || routes.iter().filter_map(|route| route.io.as_ref());
-            info.io = slowest(ours().map(|info| info.io));
-            info.peer_io = slowest(routes.iter().filter_map(|route| route.partner_io));
-            let reasons = Vec::from_iter(ours().filter_map(|info| info.passed_over.as_ref()));
-            info.io_fallback_reason = reasons.first().map(|reason| match routes.len() {
-                all if all == reasons.len() => printable(reason),
-                all => printable(format_args!("on {} of {all} threads, {reason}", reasons.len())),
-            });
+            let ours = Vec::from_iter(routes.iter().filter_map(|route| route.io.as_ref()));
+            info.note_io(&ours, routes.iter().filter_map(|route| route.partner_io));
         }
         info.connection_type = link.kind.map_or_else(|| "TCP".into(), |kind| kind.to_string());
         info.device = link.device.as_ref().map(printable);
@@ -125,11 +136,38 @@ impl Report {
             let reasons = link.passed_over.iter().map(|(what, why)| format!("{what}: {why}"));
             info.fallback_reason = Some(printable(reasons.collect::<Vec<_>>().join("; ")));
         }
+        self.announce(on_tcp)
+    }
+
+    /// Prints the header of a run on datagrams, which has only these `steps`.
+    pub fn begin_datagrams(&mut self, paths: &[Path], steps: &[Step]) -> Result<()> {
+        let (path, info) = (&paths[0], &mut self.info);
+        ensure!(
+            paths.iter().all(|other| other.info.transport == path.info.transport),
+            "some of the threads took UD and some UDP; require one with --transport"
+        );
+        let on_udp = path.info.transport == Transport::Tcp;
+        self.steps = steps.to_vec();
+        info.transport = path.info.transport.to_string();
+        let ours = Vec::from_iter(paths.iter().filter_map(|path| path.info.io.as_ref()));
+        info.note_io(&ours, paths.iter().filter_map(|path| path.partner_io));
+        info.connection_type = if on_udp { "UDP" } else { "UD" }.into();
+        info.device = path.info.device.as_ref().map(printable);
+        (info.gid_index, info.mtu) = (path.info.gid_index, Some(path.max_len as u32));
+        let reason = path.info.passed_over.as_ref().filter(|_| self.asked == Wire::Auto);
+        info.fallback_reason = reason.map(|reason| printable(format_args!("verbs: {reason}")));
+        self.announce(on_udp)
+    }
+
+    fn announce(&self, on_sockets: bool) -> Result<()> {
         if self.output.is_none() {
             return Ok(());
         }
-        if let Some(reason) = info.fallback_reason.as_ref().filter(|_| on_tcp && has_device()) {
-            tracing::warn!("this host has an RDMA device, but the test runs on TCP ({reason})");
+        let TestInfo { fallback_reason, connection_type, .. } = &self.info;
+        if let Some(reason) = fallback_reason.as_ref().filter(|_| on_sockets && has_device()) {
+            tracing::warn!(
+                "this host has an RDMA device, but the test runs on {connection_type} ({reason})"
+            );
         }
         self.print_header()
     }
@@ -145,6 +183,7 @@ impl Report {
             ("Peer's I/O", info.peer_io.clone().filter(|_| info.peer_io != info.io)),
             ("Fallback reason", info.fallback_reason.clone()),
             ("Connection type", Some(info.connection_type.clone())),
+            ("Unreliable", info.unreliable.then(|| "the figures are of what arrived".to_owned())),
             ("Device", info.device.clone()),
             ("GID index", info.gid_index.map(|index| index.to_string())),
             ("MTU", info.mtu.map(|mtu| mtu.to_string())),
@@ -160,7 +199,7 @@ impl Report {
             ("Receive delay", info.manner.recv_delay.map(|delay| format!("{delay} usec"))),
             ("Verify", info.verify.then(|| "every byte, which the figures include".to_owned())),
         ];
-        let titles = self.line(self.columns());
+        let titles = self.line(&self.columns());
         let rule = "-".repeat(titles.len());
         print(&rule)?;
         for (name, value) in lines {
@@ -180,15 +219,16 @@ impl Report {
         }
     }
 
-    fn columns(&self) -> &'static [&'static str] {
-        match self.steps[0].test.metric {
+    fn columns(&self) -> Vec<&'static str> {
+        let figures = match self.steps[0].test.metric {
             Metric::Bandwidth => BANDWIDTH_COLUMNS,
             Metric::HalfRoundTrip | Metric::RoundTrip => LATENCY_COLUMNS,
-        }
+        };
+        [figures, if self.info.unreliable { LOSS_COLUMNS } else { &[] }].concat()
     }
 
     fn line(&self, cells: &[impl AsRef<str>]) -> String {
-        let widths = self.columns().iter().map(|title| title.len().max(10));
+        let widths = self.columns().into_iter().map(|title| title.len().max(10));
         let cells =
             cells.iter().zip(widths).map(|(cell, width)| format!(" {:width$} ", cell.as_ref()));
         cells.collect::<String>().trim_end().to_owned()
@@ -211,6 +251,9 @@ impl Report {
                 cells.push(format!("{:.6}", it.message_rate));
             }
         }
+        if let Some(loss) = &row.loss {
+            cells.extend([loss.lost.to_string(), format!("{:.3}", loss.percent)]);
+        }
         self.rows.push(row);
         print(self.line(&cells))
     }
@@ -224,7 +267,7 @@ impl Report {
             let text = serde_json::to_string_pretty(&json)?;
             writeln!(&*file, "{text}").with_context(|| format!("cannot write {path:?}"))?;
         }
-        print("-".repeat(self.line(self.columns()).len()))
+        print("-".repeat(self.line(&self.columns()).len()))
     }
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use weftline::{Endpoint, Peer, Threads};
+use weftline::{Builder, Endpoint, Peer, Threads};
 use weftline_topology::Topology;
 use weftline_verbs::Library;
 
@@ -40,6 +40,8 @@ struct Agreement {
     plan: Plan,
     steps: Vec<Step>,
     endpoint: Endpoint,
+    /// The settings of each thread's datagram endpoint, with `--unreliable`.
+    datagrams: Option<Builder>,
     peer_address: String,
     peer_timeout: Duration,
 }
@@ -111,7 +113,7 @@ fn propose(
     plan: Plan,
     mut steps: Vec<Step>,
 ) -> Result<Agreement> {
-    let endpoint = open_endpoint(channel, args, &plan)?;
+    let (endpoint, datagrams) = open_endpoint(channel, args, &plan)?;
     channel.send(&Message::Hello { plan: plan.clone(), address: endpoint.address().to_string() });
     match channel.receive(plan.timeout)? {
         Message::Welcome { address, transport, timeout, recv_delay }
@@ -119,7 +121,15 @@ fn propose(
         {
             steps.iter_mut().for_each(|step| step.manner.recv_delay = recv_delay);
             let (plan, peer_address, peer_timeout) = (Plan { transport, ..plan }, address, timeout);
-            Ok(Agreement { is_client: true, plan, steps, endpoint, peer_address, peer_timeout })
+            Ok(Agreement {
+                is_client: true,
+                plan,
+                steps,
+                endpoint,
+                datagrams,
+                peer_address,
+                peer_timeout,
+            })
         }
         _ => Err(channel.out_of_turn()),
     }
@@ -148,7 +158,7 @@ fn accept(channel: &mut Channel, args: &Args, test: &Test) -> Result<Agreement> 
     }
     let peer_timeout = plan.timeout;
     plan.timeout = args.timeout.unwrap_or(peer_timeout);
-    let endpoint = open_endpoint(channel, args, &plan)?;
+    let (endpoint, datagrams) = open_endpoint(channel, args, &plan)?;
     let address = endpoint.address().to_string();
     channel.send(&Message::Welcome {
         address,
@@ -156,10 +166,15 @@ fn accept(channel: &mut Channel, args: &Args, test: &Test) -> Result<Agreement> 
         timeout: plan.timeout,
         recv_delay,
     });
-    Ok(Agreement { is_client: false, plan, steps, endpoint, peer_address, peer_timeout })
+    Ok(Agreement { is_client: false, plan, steps, endpoint, datagrams, peer_address, peer_timeout })
 }
 
-fn open_endpoint(channel: &Channel, args: &Args, plan: &Plan) -> Result<Endpoint> {
+/// With `--unreliable` the endpoint makes no link, and only places the threads.
+fn open_endpoint(
+    channel: &Channel,
+    args: &Args,
+    plan: &Plan,
+) -> Result<(Endpoint, Option<Builder>)> {
     let mut builder = Endpoint::builder().listen(channel.local_address()?).contexts(plan.threads);
     builder = builder.timeout(plan.timeout);
     if let Some(depth) = plan.tx_depth {
@@ -188,7 +203,8 @@ fn open_endpoint(channel: &Channel, args: &Args, plan: &Plan) -> Result<Endpoint
     if let Some(cores) = &args.cores {
         builder = builder.cores(cores.iter().copied());
     }
-    Ok(builder.open()?)
+    let datagrams = plan.unreliable.then(|| builder.clone());
+    Ok((builder.open()?, datagrams))
 }
 
 /// Runs this side. The peer hears of a failure before the links close, so it can name the cause.
@@ -218,7 +234,8 @@ fn work(
     output: Option<Output>,
     crew: &mut Option<Crew>,
 ) -> Result<()> {
-    let Agreement { is_client, plan, steps, endpoint, peer_address, peer_timeout } = agreement;
+    let Agreement { is_client, plan, steps, endpoint, datagrams, peer_address, peer_timeout } =
+        agreement;
     let address =
         peer_address.parse().with_context(|| format!("{} sent a bad address", channel.peer()))?;
     let mut report = Report::new(output, &plan, &steps, endpoint.cores()?);
@@ -226,6 +243,7 @@ fn work(
         is_client,
         peer: endpoint.insert(&address)?,
         steps,
+        datagrams: datagrams.map(|settings| (settings, plan.clone())),
         timeout: plan.timeout,
         seats: (0..plan.threads).map(|_| Seat::default()).collect(),
         events: channel.sender(),

@@ -9,12 +9,13 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail};
-use weftline::{Context, Io, IoInfo, LinkInfo, Peer, Stop, Target};
+use weftline::{Builder, Context, Io, IoInfo, LinkInfo, Peer, Stop, Target};
 
 use crate::channel::Event;
-use crate::measure::Record;
+use crate::loops::datagram::{self, Path};
+use crate::measure::{Record, Tally};
 use crate::pattern::Pattern;
-use crate::plan::Step;
+use crate::plan::{Plan, Step};
 
 /// What a worker hands its partner at a barrier, such as a window's key.
 pub type Note = Option<String>;
@@ -31,8 +32,10 @@ pub struct Route {
 /// What a worker tells the conductor.
 pub enum News {
     Linked(Route),
+    /// In place of a link, datagrams. These are the steps that fit them.
+    Opened(Path, Vec<Step>),
     Arrived(Note),
-    Measured(Record),
+    Measured(Record, Option<Tally>),
     Ended(Result<()>),
 }
 
@@ -63,6 +66,8 @@ pub struct Job {
     pub is_client: bool,
     pub peer: Peer,
     pub steps: Vec<Step>,
+    /// With `--unreliable`, what to open, and the plan to fit to it.
+    pub datagrams: Option<(Builder, Plan)>,
     pub timeout: Duration,
     pub seats: Vec<Seat>,
     pub events: SyncSender<Event>,
@@ -93,6 +98,10 @@ impl<'a> Worker<'a> {
     }
 
     fn run_steps(&mut self) -> Result<()> {
+        let job = self.job;
+        if let Some((settings, plan)) = &job.datagrams {
+            return datagram::run(self, job, settings, plan);
+        }
         self.context.start_connect(self.partner)?;
         let link = self.wait(|worker| Ok(worker.context.link(worker.partner)?))?;
         let io = self.context.io().cloned();
@@ -103,7 +112,7 @@ impl<'a> Worker<'a> {
         for step in &self.job.steps {
             if self.job.is_client {
                 let record = (step.test.client)(self, step)?;
-                self.tell(News::Measured(record));
+                self.tell(News::Measured(record, None));
             } else {
                 (step.test.server)(self, step)?;
             }
@@ -111,7 +120,8 @@ impl<'a> Worker<'a> {
         self.barrier(None).map(drop)
     }
 
-    fn tell(&self, news: News) {
+    /// Passes news to the conductor.
+    pub fn tell(&self, news: News) {
         // Without a conductor the run is over, and the next poll says so.
         let _ = self.job.events.send(Event::Worker(self.context.index(), news));
     }

@@ -6,6 +6,7 @@
 //! never needs to know how long the client will go on.
 
 mod atomic;
+pub mod datagram;
 mod message_bw;
 mod message_lat;
 mod notify_bw;

@@ -52,6 +52,15 @@ impl Meter {
         self
     }
 
+    /// Counts only the `arrived` of its operations, taking the loss as even.
+    pub fn discount(mut self, arrived: u64) -> Self {
+        let all = u128::from(self.count().max(1));
+        for (_, count) in &mut self.marks {
+            *count = (u128::from(*count) * u128::from(arrived) / all) as u64;
+        }
+        self
+    }
+
     pub fn count(&self) -> u64 {
         self.last().1
     }

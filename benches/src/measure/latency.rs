@@ -34,10 +34,16 @@ impl Samples {
     /// no work escapes it.
     #[inline]
     pub fn take(quota: Quota, mut trip: impl FnMut() -> Result<()>) -> Result<Self> {
+        Self::take_some(quota, || trip().map(|()| true))
+    }
+
+    /// The same, where `trip` says whether it came back. One that did not gives no sample.
+    #[inline]
+    pub fn take_some(quota: Quota, mut trip: impl FnMut() -> Result<bool>) -> Result<Self> {
         let mut lap = |last: &mut Instant| {
-            trip()?;
+            let came_back = trip()?;
             let started = std::mem::replace(last, Instant::now());
-            anyhow::Ok((*last - started).as_nanos() as u64)
+            anyhow::Ok(came_back.then(|| (*last - started).as_nanos() as u64))
         };
         match quota {
             Quota::Count(count) => {
@@ -45,8 +51,9 @@ impl Samples {
                 let mut samples = vec![u64::MAX; count.try_into()?];
                 let mut last = Instant::now();
                 for sample in &mut samples {
-                    *sample = lap(&mut last)?;
+                    *sample = lap(&mut last)?.unwrap_or(u64::MAX);
                 }
+                samples.retain(|&sample| sample != u64::MAX);
                 Ok(Self::Exact(samples))
             }
             Quota::Time(time) => {
@@ -54,7 +61,9 @@ impl Samples {
                 let mut last = Instant::now();
                 let end = last + time;
                 while last < end {
-                    samples.saturating_record(lap(&mut last)?);
+                    if let Some(sample) = lap(&mut last)? {
+                        samples.saturating_record(sample);
+                    }
                 }
                 Ok(Self::Binned(samples))
             }

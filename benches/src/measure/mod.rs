@@ -32,6 +32,31 @@ pub enum Record {
     Bandwidth(Meter),
 }
 
+/// What became of one thread's datagrams, or in a latency test of its round trips.
+#[derive(Clone, Copy)]
+pub struct Tally {
+    pub sent: u64,
+    pub lost: u64,
+}
+
+/// The same for all threads together.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Loss {
+    #[serde(rename = "n_sent")]
+    pub sent: u64,
+    #[serde(rename = "n_lost")]
+    pub lost: u64,
+    #[serde(rename = "loss_percent")]
+    pub percent: f64,
+}
+
+/// The loss of a run on datagrams. Any other has no tallies.
+pub fn loss(tallies: Vec<Tally>) -> Option<Loss> {
+    let add = |a: Tally, b: Tally| Tally { sent: a.sent + b.sent, lost: a.lost + b.lost };
+    let Tally { sent, lost } = tallies.into_iter().reduce(add)?;
+    Some(Loss { sent, lost, percent: 100.0 * lost as f64 / sent.max(1) as f64 })
+}
+
 /// The result at one size, under the names that the JSON gives it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Row {
@@ -42,6 +67,8 @@ pub struct Row {
     pub iterations: u64,
     #[serde(flatten)]
     pub figures: Figures,
+    #[serde(flatten)]
+    pub loss: Option<Loss>,
     pub tx_depth: usize,
     pub rx_depth: usize,
 }

@@ -124,6 +124,22 @@ fn ud_verifies_with_loss_and_reordering_and_holds_no_rc_queue_pair() {
 
 #[test]
 #[ignore = "needs the guest: scripts/test runs it there"]
+fn unreliable_tests_end_and_report_what_the_network_lost() {
+    let _turn = turn();
+    let servers = ["send_lat", "send_bw"].map(|test| Server::start(test, "-x 1"));
+    let _netem = Change::netem("loss 10%");
+    for (server, count) in servers.iter().zip([80, 300]) {
+        let before = dropped();
+        let ended = server.verify_over("UD", &format!("-x 1 -c UD --unreliable -s 1K -n {count}"));
+        let (json, dropped) = (ended.json(), dropped() - before);
+        let lost = json["results"]["n_lost"].as_u64().unwrap();
+        println!("{}: netem dropped {dropped}\n{}", server.test, ended.stdout);
+        assert!(dropped > 0 && (1..count / 2).contains(&lost), "{ended:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs the guest: scripts/test runs it there"]
 fn info_names_a_port_that_is_down_a_closed_device_node_and_a_cpu_quota() {
     let _turn = turn();
     let _spare = Change::make(

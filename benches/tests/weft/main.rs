@@ -9,6 +9,7 @@ mod process;
 mod reports;
 mod runs;
 mod soft_roce;
+mod unreliable;
 mod usage;
 
 /// The tests that take any size.

@@ -102,7 +102,7 @@ fn bandwidth_has_perftests_columns_and_keys() {
     assert!(peak >= average && (rate * 1e6 / 16.0 / average - 1.0).abs() < 1e-9, "{json}");
 
     let expected = json!({
-        "format_version": 1, "test": "send_bw", "transport": "tcp", "io": "io_uring",
+        "format_version": 1, "unreliable": false, "test": "send_bw", "transport": "tcp", "io": "io_uring",
         "fallback_reason": null, "Device": null, "Connection_type": "TCP",
     });
     for (key, value) in expected.as_object().unwrap() {

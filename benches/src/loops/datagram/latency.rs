@@ -1,0 +1,62 @@
+//! A datagram, and one in return with the same stamp. A trip whose answer is late counts as lost.
+
+use std::time::Instant;
+
+use anyhow::{Result, ensure};
+
+use super::port::{Port, patience};
+use crate::measure::{Record, Samples, Tally};
+use crate::plan::Step;
+use crate::worker::Worker;
+
+pub fn client(worker: &mut Worker, port: &mut Port, step: &Step) -> Result<(Record, Tally)> {
+    let (patience, mut number, mut reply) = (patience(worker, step), 0, None);
+    let mut run = |quota| {
+        let first = number;
+        let samples = Samples::take_some(quota, || {
+            number += 1;
+            port.send(worker, number)?;
+            // The last receive is recycled while this datagram travels.
+            reply.take().map_or(Ok(()), |done| port.recycle(done))?;
+            let mut since = None;
+            loop {
+                let looks = port.poll(worker)?;
+                while let Some(done) = port.take() {
+                    port.check(&done)?;
+                    if port.read(&done) == Some(port.stamp(number)) {
+                        reply = Some(done);
+                        worker.progressed();
+                        return Ok(true);
+                    }
+                    port.recycle(done)?;
+                }
+                if looks && since.get_or_insert_with(Instant::now).elapsed() > patience {
+                    return Ok(false);
+                }
+            }
+        })?;
+        let sent = number - first;
+        anyhow::Ok((Tally { sent, lost: sent - samples.count() }, samples))
+    };
+    run(step.warm_up)?;
+    let (tally, samples) = run(step.quota)?;
+    reply.map_or(Ok(()), |done| port.recycle(done))?;
+    ensure!(samples.count() > 0, "none of {} datagrams was answered; check the path", tally.sent);
+    Ok((Record::Latency(samples), tally))
+}
+
+pub fn server(worker: &mut Worker, port: &mut Port, step: &Step) -> Result<()> {
+    let delay = step.manner.delay();
+    while !worker.is_lifted() {
+        port.poll(worker)?;
+        if let Some(done) = port.take() {
+            if let Some(stamp) = port.read(&done) {
+                worker.dawdle(delay)?;
+                port.send(worker, stamp)?;
+            }
+            port.check(&done)?;
+            port.recycle(done)?;
+        }
+    }
+    Ok(())
+}
