@@ -15,7 +15,9 @@ use crate::plan::Step;
 use crate::worker::Worker;
 
 /// A thread looks whether the run is off, or its core is wanted, once in this many polls.
-const POLLS_A_LOOK: u32 = 32;
+const POLLS_A_LOOK: u32 = 64;
+/// Where the clock is a device, reading it often would delay the answer that is being timed.
+const POLLS_A_READING: u32 = 2048;
 
 pub struct Port<'e> {
     endpoint: &'e mut DatagramEndpoint,
@@ -115,12 +117,11 @@ impl<'e> Port<'e> {
                 free.push(done.ok()?.buffer);
             }
         }
-        self.polls += 1;
-        if self.polls < POLLS_A_LOOK {
-            return Ok(false);
+        self.polls = (self.polls + 1) % POLLS_A_READING;
+        if self.polls.is_multiple_of(POLLS_A_LOOK) {
+            worker.poll()?;
         }
-        self.polls = 0;
-        worker.poll().map(|_| true)
+        Ok(self.polls == 0)
     }
 
     /// The next datagram that has arrived. [`recycle`](Self::recycle) it.
