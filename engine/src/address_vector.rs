@@ -7,6 +7,8 @@ use std::collections::BTreeMap;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::num::NonZeroU32;
 
+use smallvec::SmallVec;
+
 use crate::{Address, Error, Peer, Result};
 
 /// How the user named a peer.
@@ -19,7 +21,7 @@ pub(crate) enum Spelling {
 #[derive(Clone)]
 pub(crate) struct Entry {
     /// `None` for a peer that connected to us, which is forgotten when it leaves.
-    pub(crate) spelling: Option<Spelling>,
+    pub(crate) spelling: Option<Box<Spelling>>,
     pub(crate) incarnation: Option<u64>,
     /// Its links may be RC past the limit.
     pub(crate) reserved: bool,
@@ -30,7 +32,7 @@ pub(crate) struct AddressVector {
     last_serial: u32,
     entries: BTreeMap<Peer, Entry>,
     /// Each incarnation's handles, its identity first.
-    handles: BTreeMap<u64, Vec<Peer>>,
+    handles: BTreeMap<u64, SmallVec<[Peer; 2]>>,
     /// Names that have not been met yet.
     unmet: BTreeMap<String, Peer>,
 }
@@ -48,7 +50,10 @@ impl AddressVector {
             })?;
         self.last_serial = serial.get();
         let peer = Peer { serial, owner: self.owner };
-        self.entries.insert(peer, Entry { spelling, incarnation: None, reserved: false });
+        self.entries.insert(
+            peer,
+            Entry { spelling: spelling.map(Box::new), incarnation: None, reserved: false },
+        );
         Ok(peer)
     }
 
@@ -57,7 +62,7 @@ impl AddressVector {
     }
 
     pub(crate) fn handles(&self, incarnation: u64) -> &[Peer] {
-        self.handles.get(&incarnation).map_or(&[], Vec::as_slice)
+        self.handles.get(&incarnation).map_or(&[], SmallVec::as_slice)
     }
 
     pub(crate) fn reserve(&mut self, peer: Peer) -> Option<()> {
@@ -73,7 +78,7 @@ impl AddressVector {
     pub(crate) fn insert(&mut self, address: &Address) -> Result<Peer> {
         let peer = self.meet(address.incarnation, None)?;
         let entry = self.entries.get_mut(&peer).expect("the peer was just met");
-        entry.spelling = Some(Spelling::Address(address.clone()));
+        entry.spelling = Some(Box::new(Spelling::Address(address.clone())));
         Ok(peer)
     }
 
@@ -107,7 +112,7 @@ impl AddressVector {
         {
             entry.incarnation = Some(incarnation);
             self.handles.entry(incarnation).or_default().push(peer);
-            if let Some(Spelling::Host(name)) = &entry.spelling {
+            if let Some(Spelling::Host(name)) = entry.spelling.as_deref() {
                 self.unmet.remove(name);
             }
         }
@@ -117,10 +122,10 @@ impl AddressVector {
     pub(crate) fn remove(&mut self, peer: Peer) -> Option<(Option<u64>, Vec<Peer>)> {
         let entry = self.entries.remove(&peer)?;
         let handles = entry.incarnation.and_then(|incarnation| self.handles.remove(&incarnation));
-        if let (None, Some(Spelling::Host(name))) = (&handles, &entry.spelling) {
+        if let (None, Some(Spelling::Host(name))) = (&handles, entry.spelling.as_deref()) {
             self.unmet.remove(name);
         }
-        let handles = handles.unwrap_or_else(|| vec![peer]);
+        let handles = handles.map_or_else(|| vec![peer], SmallVec::into_vec);
         handles.iter().for_each(|handle| _ = self.entries.remove(handle));
         Some((entry.incarnation, handles))
     }

@@ -35,6 +35,7 @@ mod endpoint;
 mod error;
 mod event;
 mod host;
+mod lazy;
 mod mailbox;
 #[allow(unsafe_code)]
 mod memory;

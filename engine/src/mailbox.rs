@@ -9,6 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use crossbeam_queue::SegQueue;
+use serde::{Deserialize, Serialize};
+use smallvec::SmallVec;
 use weftline_topology::Placement;
 use weftline_verbs::{QueuePair, Queues, Ud, UdAddress};
 
@@ -19,7 +21,35 @@ use crate::{Event, LinkInfo, Peer};
 pub(crate) const MAX_UNREAD: usize = 1 << 16;
 
 /// One end's name for a link. It is random, and admits the link's sockets.
-pub(crate) type Ticket = u128;
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
+)]
+#[serde(from = "u128", into = "u128")]
+pub(crate) struct Ticket([u32; 4]);
+
+impl Ticket {
+    pub(crate) fn new(random: [u8; 16]) -> Self {
+        u128::from_le_bytes(random).into()
+    }
+
+    /// The part that names the link in a UD packet.
+    pub(crate) fn cookie(self) -> u64 {
+        u128::from(self) as u64
+    }
+}
+
+// A `u128` would pad every structure that holds one to 16 bytes.
+impl From<u128> for Ticket {
+    fn from(bits: u128) -> Self {
+        Self([96, 64, 32, 0].map(|shift| (bits >> shift) as u32))
+    }
+}
+
+impl From<Ticket> for u128 {
+    fn from(ticket: Ticket) -> Self {
+        ticket.0.into_iter().fold(0, |bits, word| bits << 32 | Self::from(word))
+    }
+}
 
 /// No invariant spans a panic under one of our locks, so poisoning is ignored.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -79,15 +109,34 @@ pub(crate) enum Command {
     Stop,
 }
 
-/// Who a peer is.
-#[derive(Clone)]
-pub(crate) struct Known {
+/// Who a peer is. The control thread and the contexts share it.
+pub(crate) type Known = Arc<Acquaintance>;
+
+pub(crate) struct Acquaintance {
     pub(crate) identity: Peer,
     pub(crate) rx_contexts: u16,
     /// For messages: `peer 3 (host:port)`.
-    pub(crate) name: Arc<str>,
+    pub(crate) name: Box<str>,
     /// Each of its contexts' counts of polls, from its last heartbeat. The background context is last.
-    pub(crate) polls: Arc<[AtomicU32]>,
+    pub(crate) polls: SmallVec<[AtomicU32; 4]>,
+}
+
+impl Acquaintance {
+    /// A stand-in for a peer that has not answered yet.
+    pub(crate) fn unmet(peer: Peer) -> Known {
+        Arc::new(Self {
+            identity: peer,
+            rx_contexts: 0,
+            name: peer.to_string().into(),
+            polls: SmallVec::new(),
+        })
+    }
+}
+
+impl std::fmt::Display for Acquaintance {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str(&self.name)
+    }
 }
 
 /// A connection that the control logic has handed over.
@@ -202,19 +251,31 @@ impl Desk {
     }
 }
 
+/// How the control logic learns that it has a command.
+pub(crate) enum Bell {
+    Thread(mio::Waker),
+    /// The process's number goes on its simulation's list.
+    #[cfg(feature = "sim")]
+    Simulated(Arc<SegQueue<u64>>, u64),
+}
+
 /// The control thread's mailbox.
 #[derive(Clone)]
-pub(crate) struct Commands(Arc<(SegQueue<Command>, Option<mio::Waker>)>);
+pub(crate) struct Commands(Arc<(SegQueue<Command>, Bell)>);
 
 impl Commands {
-    pub(crate) fn new(waker: Option<mio::Waker>) -> Self {
-        Self(Arc::new((SegQueue::new(), waker)))
+    pub(crate) fn new(bell: Bell) -> Self {
+        Self(Arc::new((SegQueue::new(), bell)))
     }
 
     pub(crate) fn send(&self, command: Command) {
         self.0.0.push(command);
-        // If the wake-up fails, the thread's next tick finds the command.
-        let _ = self.0.1.as_ref().map(mio::Waker::wake);
+        match &self.0.1 {
+            // If the wake-up fails, the thread's next tick finds the command.
+            Bell::Thread(waker) => _ = waker.wake(),
+            #[cfg(feature = "sim")]
+            Bell::Simulated(asked, process) => asked.push(*process),
+        }
     }
 
     #[cfg(feature = "sim")]

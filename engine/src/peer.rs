@@ -113,7 +113,7 @@ impl fmt::Display for LinkKind {
 }
 
 /// How a link reaches its peer.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct LinkInfo {
     /// The context at the other end, under the handle that its messages carry as their source.

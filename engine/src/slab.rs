@@ -53,8 +53,13 @@ impl<T> Slab<T> {
 
     #[cold]
     fn grow(&mut self) -> u32 {
+        // Doubling a large slab would leave up to half of it unused.
+        if self.entries.len() == self.entries.capacity() {
+            self.entries
+                .reserve_exact(self.entries.len().clamp(4, 1024).max(self.entries.len() / 8));
+        }
         self.entries.push(None);
-        self.free.reserve(self.entries.capacity());
+        self.free.reserve_exact(self.entries.capacity());
         self.entries.len() as u32 - 1
     }
 

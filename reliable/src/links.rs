@@ -1,7 +1,7 @@
 //! A context's links on one port, behind the transport trait.
 
 use std::cmp::Reverse;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, VecDeque};
 use std::time::Duration;
 
 use foldhash::HashMap;
@@ -30,7 +30,7 @@ struct Entry<A> {
 /// The links that need attention.
 #[derive(Default)]
 struct Agenda {
-    listed: Vec<LinkId>,
+    listed: VecDeque<LinkId>,
     timed: Vec<LinkId>,
 }
 
@@ -38,7 +38,7 @@ impl Agenda {
     #[inline]
     fn list<A>(&mut self, id: LinkId, entry: &mut Entry<A>) {
         if !std::mem::replace(&mut entry.listed, true) {
-            self.listed.push(id);
+            self.listed.push_back(id);
         }
     }
 
@@ -56,8 +56,7 @@ pub struct Reliable<P: Port> {
     links: Vec<Option<Box<Entry<P::Address>>>>,
     by_cookie: HashMap<u64, LinkId>,
     agenda: Agenda,
-    /// The spare for the list of links with work.
-    working: Vec<LinkId>,
+
     /// It can hold alarms that have been moved, which are thrown out as they come up.
     alarms: BinaryHeap<Reverse<(Micros, LinkId)>>,
     supplies: Supplies,
@@ -76,7 +75,7 @@ impl<P: Port> Reliable<P> {
             links: Vec::new(),
             by_cookie: HashMap::default(),
             agenda: Agenda::default(),
-            working: Vec::new(),
+
             alarms: BinaryHeap::with_capacity(64),
             supplies: Supplies::default(),
             longest_timeout: longest_timeout.as_micros() as Micros,
@@ -91,14 +90,18 @@ impl<P: Port> Reliable<P> {
         for &id in &self.agenda.listed {
             if let Some(entry) = &mut self.links[id as usize] {
                 entry.link.acknowledge(&mut self.port);
+                if entry.link.owes_ack {
+                    break;
+                }
             }
         }
         self.port.ring();
     }
 
+    /// Returns whether the port had room.
     #[inline]
-    fn send(&mut self, id: LinkId) {
-        let Some(Some(entry)) = self.links.get_mut(id as usize) else { return };
+    fn send(&mut self, id: LinkId) -> bool {
+        let Some(Some(entry)) = self.links.get_mut(id as usize) else { return true };
         let (sent, had_room) = entry.link.send(&mut self.port);
         if sent {
             self.agenda.time(id, entry);
@@ -106,23 +109,28 @@ impl<P: Port> Reliable<P> {
         if !had_room {
             self.agenda.list(id, entry);
         }
+        had_room
     }
 
+    /// Links take turns, and once the port is full the rest keep their places for the next poll. So a
+    /// poll is short however many are waiting.
     fn work(&mut self, sink: &mut impl Sink) {
-        std::mem::swap(&mut self.agenda.listed, &mut self.working);
-        // When the port is short of room, the first link would otherwise always take it.
-        self.working.rotate_left(1);
-        for position in 0..self.working.len() {
-            let id = self.working[position];
+        let mut is_full = false;
+        for _ in 0..self.agenda.listed.len() {
+            if is_full {
+                break;
+            }
+            let id = self.agenda.listed.pop_front().expect("it was counted");
             let Some(entry) = &mut self.links[id as usize] else { continue };
             entry.listed = false;
             let waited = entry.link.is_waiting();
             if waited {
                 entry.link.retry(id, &mut self.supplies, sink);
             }
-            self.send(id);
+            let had_room = self.send(id);
             let entry = self.links[id as usize].as_mut().expect("it was just seen");
             entry.link.acknowledge(&mut self.port);
+            is_full = !had_room || entry.link.owes_ack;
             entry.link.tidy(&mut self.supplies);
             let is_ending = entry.link.ending.is_some();
             entry.polls_ending = entry.polls_ending.saturating_add(is_ending.into());
@@ -133,7 +141,7 @@ impl<P: Port> Reliable<P> {
                 self.agenda.list(id, entry);
             }
         }
-        self.working.clear();
+
         self.port.ring();
     }
 
@@ -214,9 +222,9 @@ impl<P: Port> Transport for Reliable<P> {
         }
         self.was_used = true;
         self.by_cookie.insert(path.cookies[0], id);
-        for list in [&mut self.agenda.listed, &mut self.agenda.timed, &mut self.working] {
-            list.reserve(self.by_cookie.len());
-        }
+        let count = self.by_cookie.len();
+        self.agenda.listed.reserve(count.saturating_sub(self.agenda.listed.len()));
+        self.agenda.timed.reserve(count.saturating_sub(self.agenda.timed.len()));
         let link = Link::new(path);
         let entry = Entry { link, listed: false, timed: false, alarm: 0, polls_ending: 0 };
         self.links[id as usize] = Some(Box::new(entry));

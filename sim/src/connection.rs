@@ -33,6 +33,8 @@ pub(crate) struct End {
     pub(crate) shut: bool,
     /// Whether a socket, or a listener's backlog, has it.
     pub(crate) held: bool,
+    /// What its socket's owner calls it.
+    pub(crate) label: usize,
 }
 
 impl End {
@@ -50,6 +52,7 @@ impl End {
             failure,
             shut,
             held,
+            label: 0,
         }
     }
 

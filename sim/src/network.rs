@@ -45,8 +45,8 @@ pub(crate) struct State {
     pub(crate) listeners: BTreeMap<SocketAddr, (u64, VecDeque<u64>)>,
     /// Names connections and listeners.
     pub(crate) last_id: u64,
-    /// The machines at which something for a control connection has arrived.
-    pub(crate) alerted: BTreeSet<Machine>,
+    /// The ends of control connections at which something has arrived, by machine and label.
+    pub(crate) alerted: BTreeSet<(Machine, usize)>,
     pub(crate) activity: u64,
 }
 
@@ -108,7 +108,7 @@ impl State {
                     (Landed::Other, _) => {}
                 }
                 match connection.traffic {
-                    Traffic::Control => self.alerted.extend(to.machine),
+                    Traffic::Control => self.alerted.extend(to.machine.map(|it| (it, to.label))),
                     Traffic::Data => self.activity += 1,
                 }
             }
@@ -193,8 +193,9 @@ impl Network {
         (state.now, state.activity)
     }
 
-    /// The machines whose listeners or control connections have had news since the last call.
-    pub fn take_alerts(&self) -> BTreeSet<Machine> {
+    /// The control connections that have had news since the last call, by machine and
+    /// [label](crate::Socket::set_label). One that has not been accepted has the label zero.
+    pub fn take_alerts(&self) -> BTreeSet<(Machine, usize)> {
         std::mem::take(&mut self.lock().alerted)
     }
 

@@ -83,6 +83,11 @@ impl Socket {
         body(&mut state.connections.get_mut(&self.id).expect("it is held").ends[self.side])
     }
 
+    /// Names it in the network's [alerts](Network::take_alerts).
+    pub fn set_label(&self, label: usize) {
+        self.with(|end| end.label = label);
+    }
+
     /// This end's address.
     pub fn address(&self) -> SocketAddr {
         self.with(|end| end.address)

@@ -16,14 +16,21 @@ const LONGEST_PROBE: Duration = Duration::from_secs(3);
 pub(super) struct Choice {
     round: u32,
     pub(super) stale: bool,
-    /// What we told the peer of our port.
-    paths: Option<Paths>,
-    probe: Option<Trial>,
+    stage: Option<Box<Stage>>,
     /// Each transport's verdict, once it is in.
-    pub(super) verbs: Option<Result<Route, String>>,
-    pub(super) tcp: Option<Result<(), String>>,
+    pub(super) verbs: Option<Result<Route, Box<str>>>,
+    pub(super) tcp: Option<Result<(), Box<str>>>,
     /// The transport that the log last named.
     pub(super) logged: Option<Transport>,
+}
+
+/// How far the verdict on verbs has come.
+enum Stage {
+    /// We have told the peer this of our port.
+    Told(Paths),
+    /// Our probe waits for its turn. The peer's may have come.
+    Queued(Route, Option<Offer>),
+    Probing(Trial),
 }
 
 struct Trial {
@@ -35,13 +42,22 @@ struct Trial {
     deadline: Duration,
 }
 
+impl Choice {
+    fn trial(&mut self) -> Option<&mut Trial> {
+        match self.stage.as_deref_mut()? {
+            Stage::Probing(trial) => Some(trial),
+            _ => None,
+        }
+    }
+}
+
 pub(super) fn on_the_peer(reason: Reason) -> String {
     format!("on the peer, {}", reason.0)
 }
 
 impl<N: Network> Control<N> {
     fn choice(&mut self, incarnation: u64) -> &mut Choice {
-        &mut self.sessions.get_mut(&incarnation).expect("the session is open").choice
+        &mut self.session(incarnation).choice
     }
 
     /// Starts a new round if the verdict may be out of date. Returns whether it did.
@@ -57,13 +73,13 @@ impl<N: Network> Control<N> {
     }
 
     pub(super) fn offer_transports(&mut self, incarnation: u64, round: u32) {
-        self.probing.remove(&incarnation);
+        self.end_probe(incarnation);
         let device = self.shared.device.clone();
         let paths = device.and_then(|device| device.paths().map_err(|error| error.to_string()));
         let choice = self.choice(incarnation);
         *choice = Choice { round, logged: choice.logged, ..Choice::default() };
-        choice.paths = paths.clone().ok();
-        choice.verbs = paths.clone().err().map(Err);
+        choice.stage = paths.clone().ok().map(|paths| Box::new(Stage::Told(paths)));
+        choice.verbs = paths.clone().err().map(|reason| Err(reason.into()));
         let tcp = self.shared.tcp.clone().map_err(Reason::new);
         self.say(
             incarnation,
@@ -81,56 +97,91 @@ impl<N: Network> Control<N> {
         if round == self.choice(incarnation).round.wrapping_add(1) {
             self.offer_transports(incarnation, round);
         }
-        let (shared, deadline) = (self.shared.clone(), self.now + self.timeout());
-        let source = self.sessions[&incarnation].local_ip;
+        let shared = self.shared.clone();
+        let source =
+            self.network.local_address(self.sessions[&incarnation].conn()).map(|it| it.ip());
         let choice = self.choice(incarnation);
-        let tcp = shared.tcp.clone().and(tcp.map_err(on_the_peer));
+        let tcp = shared.tcp.clone().and(tcp.map_err(on_the_peer)).map_err(Box::from);
         if round != choice.round || choice.tcp.replace(tcp).is_some() {
             return Err("it has started a new session".to_owned());
         }
-        match (choice.paths.take(), verbs, &shared.device) {
-            (Some(ours), Ok(theirs), Ok(device)) => {
-                let made = ours.route(&theirs, source).and_then(|route| Probe::new(device, route));
-                match made {
-                    Ok(probe) => {
-                        let offer = probe.offer();
-                        let (connected, sent, ours_crossed, theirs_crossed) = Default::default();
-                        choice.probe = Some(Trial {
-                            probe,
-                            connected,
-                            sent,
-                            ours_crossed,
-                            theirs_crossed,
-                            deadline,
-                        });
-                        self.probing.insert(incarnation);
-                        self.say(incarnation, &Message::Probe(offer));
-                    }
-                    Err(error) => self.give_up_on_verbs(incarnation, error.to_string()),
+        match (choice.stage.take().map(|stage| *stage), verbs) {
+            (Some(Stage::Told(ours)), Ok(theirs)) => match ours.route(&theirs, source) {
+                Ok(route) => {
+                    choice.stage = Some(Box::new(Stage::Queued(route, None)));
+                    self.probe_turns.ask(incarnation, false);
+                    self.start_probes();
                 }
-            }
-            (Some(_), Err(reason), _) => self.decide(incarnation, Err(on_the_peer(reason))),
+                Err(error) => self.give_up_on_verbs(incarnation, error.to_string()),
+            },
+            (Some(_), Err(reason)) => self.decide(incarnation, Err(on_the_peer(reason))),
             _ => self.advance_session_links(incarnation),
         }
         Ok(())
     }
 
+    /// A probe has no deadline until the peer's has had its turn too.
+    pub(super) fn start_probes(&mut self) {
+        while let Some(incarnation) = self.probe_turns.next(self.now) {
+            let stage =
+                self.sessions.get_mut(&incarnation).and_then(|it| it.choice.stage.as_deref_mut());
+            let (Some(stage), Ok(device)) = (stage, &self.shared.device) else {
+                self.probe_turns.done(incarnation);
+                continue;
+            };
+            let Stage::Queued(route, theirs) = *stage else {
+                self.probe_turns.done(incarnation);
+                continue;
+            };
+            match Probe::new(device, route) {
+                Ok(probe) => {
+                    let (offer, deadline) = (probe.offer(), Duration::MAX);
+                    let (connected, sent, ours_crossed, theirs_crossed) = Default::default();
+                    *stage = Stage::Probing(Trial {
+                        probe,
+                        connected,
+                        sent,
+                        ours_crossed,
+                        theirs_crossed,
+                        deadline,
+                    });
+                    self.say(incarnation, &Message::Probe(offer));
+                    theirs.iter().for_each(|theirs| self.on_probe(incarnation, theirs));
+                }
+                Err(error) => self.give_up_on_verbs(incarnation, error.to_string()),
+            }
+        }
+    }
+
+    pub(super) fn end_probe(&mut self, incarnation: u64) {
+        self.probing.remove(&incarnation);
+        self.probe_turns.done(incarnation);
+    }
+
     pub(super) fn on_probe(&mut self, incarnation: u64, offer: &Offer) {
-        let Some(trial) = self.choice(incarnation).probe.as_mut().filter(|trial| !trial.connected)
-        else {
-            return;
-        };
-        trial.connected = true;
-        match trial.probe.connect(offer) {
-            Ok(()) => self.say(incarnation, &Message::ProbeConnected),
-            Err(error) => self.give_up_on_verbs(incarnation, error.to_string()),
+        let deadline = self.now + self.timeout();
+        match self.choice(incarnation).stage.as_deref_mut() {
+            Some(Stage::Queued(_, theirs @ None)) => {
+                *theirs = Some(*offer);
+                self.probe_turns.ask(incarnation, true);
+            }
+            Some(Stage::Probing(trial)) if !trial.connected => {
+                (trial.connected, trial.deadline) = (true, deadline);
+                match trial.probe.connect(offer) {
+                    Ok(()) => {
+                        self.probing.insert(incarnation);
+                        self.say(incarnation, &Message::ProbeConnected);
+                    }
+                    Err(error) => self.give_up_on_verbs(incarnation, error.to_string()),
+                }
+            }
+            _ => {}
         }
     }
 
     pub(super) fn on_probe_connected(&mut self, incarnation: u64) {
         let deadline = self.now + LONGEST_PROBE.min(self.timeout() / 2);
-        let Some(trial) =
-            self.choice(incarnation).probe.as_mut().filter(|it| it.connected && !it.sent)
+        let Some(trial) = self.choice(incarnation).trial().filter(|it| it.connected && !it.sent)
         else {
             return;
         };
@@ -141,17 +192,19 @@ impl<N: Network> Control<N> {
     }
 
     pub(super) fn on_probe_result(&mut self, incarnation: u64, result: Result<(), Reason>) {
-        match (&mut self.choice(incarnation).probe, result) {
-            (Some(trial), Ok(())) => trial.theirs_crossed = true,
-            (Some(_), Err(reason)) => self.decide(incarnation, Err(on_the_peer(reason))),
-            (None, _) => {}
+        match (self.choice(incarnation).stage.as_deref_mut(), result) {
+            (Some(Stage::Probing(trial)), Ok(())) => trial.theirs_crossed = true,
+            (Some(Stage::Probing(_) | Stage::Queued(..)), Err(reason)) => {
+                self.decide(incarnation, Err(on_the_peer(reason)))
+            }
+            _ => {}
         }
     }
 
     pub(super) fn watch_probes(&mut self) {
         for incarnation in self.probing.clone() {
             let (now, patience) = (self.now, self.timeout());
-            let trial = self.choice(incarnation).probe.as_mut().expect("the session is probing");
+            let trial = self.choice(incarnation).trial().expect("the session is probing");
             let crossed =
                 if trial.sent && !trial.ours_crossed { trial.probe.crossed() } else { Ok(false) };
             match crossed {
@@ -184,9 +237,9 @@ impl<N: Network> Control<N> {
     }
 
     fn decide(&mut self, incarnation: u64, verbs: Result<Route, String>) {
-        self.probing.remove(&incarnation);
+        self.end_probe(incarnation);
         let choice = self.choice(incarnation);
-        (choice.probe, choice.verbs) = (None, Some(verbs));
+        (choice.stage, choice.verbs) = (None, Some(verbs.map_err(Box::from)));
         self.advance_session_links(incarnation);
     }
 }

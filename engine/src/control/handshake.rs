@@ -10,6 +10,7 @@ use std::time::Duration;
 use hmac::{Hmac, Mac as _};
 use sha2::Sha256;
 
+use super::lanes::Joining;
 use super::message::{self, Introduction, Mac, Message, Nonce, Reason};
 use super::{Conn, ConnId, Control, Network, Role};
 use crate::Peer;
@@ -19,8 +20,10 @@ use crate::mailbox::{Mail, lock};
 /// How long one address is tried alone before the next is tried too.
 const STAGGER: Duration = Duration::from_millis(200);
 const LONGEST_GREETING: Duration = Duration::from_secs(5);
-/// Past this many handshakes in progress, the oldest is dropped.
+/// Past this many handshakes in progress, new connections wait in the kernel's backlog. Once the oldest
+/// has had its fair time, it is dropped for them.
 const MOST_STRANGERS: usize = 1024;
+const FAIR_GREETING: Duration = Duration::from_millis(500);
 const MOST_ADDRESSES: usize = 16;
 const UNEXPECTED: &str = "it broke the handshake";
 
@@ -33,7 +36,8 @@ pub(super) struct Dial {
     conns: Vec<ConnId>,
     failures: Vec<String>,
     next_try: Duration,
-    deadline: Duration,
+    /// `None` until its turn has come.
+    deadline: Option<Duration>,
     /// The contexts that have asked.
     pub(super) askers: BTreeSet<u16>,
 }
@@ -41,13 +45,15 @@ pub(super) struct Dial {
 /// One connection of a dial.
 pub(super) struct Dialling {
     pub(super) peer: Peer,
+    pub(super) remote: SocketAddr,
     nonce: Nonce,
     transcript: Option<Transcript>,
 }
 
 /// An accepted connection that is not admitted yet.
 pub(super) struct Greeting {
-    deadline: Duration,
+    remote: SocketAddr,
+    since: Duration,
     /// The dialler's nonce and ours, once we have answered.
     nonces: Option<[Nonce; 2]>,
 }
@@ -106,7 +112,7 @@ impl<N: Network> Control<N> {
             dial.askers.insert(context);
             return;
         }
-        let (name, secret, addresses) = match spelling {
+        let (name, secret, addresses) = match *spelling {
             Spelling::Address(address) => {
                 let all = address.candidates(self.shared.namespace);
                 (all[0].to_string(), Some(address.secret), Some(all))
@@ -116,9 +122,7 @@ impl<N: Network> Control<N> {
                 (name, None, literal)
             }
         };
-        if addresses.is_none() {
-            self.network.look_up(peer, &name);
-        }
+
         let dial = Dial {
             name,
             secret,
@@ -127,15 +131,37 @@ impl<N: Network> Control<N> {
             conns: Vec::new(),
             failures: Vec::new(),
             next_try: self.now,
-            deadline: self.now + self.timeout(),
+            deadline: None,
             askers: [context].into(),
         };
         self.dials.insert(peer, dial);
-        self.try_next(peer);
+        self.dial_turns.ask(peer, false);
+        self.start_dials();
+    }
+
+    pub(super) fn start_dials(&mut self) {
+        let deadline = self.now + self.timeout();
+        while let Some(peer) = self.dial_turns.next(self.now) {
+            let dial = self.dials.get_mut(&peer).expect("a dial cannot end before its turn");
+            dial.deadline = Some(deadline);
+            if dial.untried.is_empty() {
+                self.network.look_up(peer, &dial.name);
+            }
+            self.try_next(peer);
+        }
+    }
+
+    fn end_dial(&mut self, peer: Peer) -> Option<Dial> {
+        self.dial_turns.done(peer);
+        self.dials.remove(&peer)
     }
 
     pub(super) fn on_found(&mut self, peer: Peer, addresses: Result<Vec<SocketAddr>, String>) {
-        let Some(dial) = self.dials.get_mut(&peer).filter(|dial| dial.conns.is_empty()) else {
+        let Some(dial) = self
+            .dials
+            .get_mut(&peer)
+            .filter(|dial| dial.conns.is_empty() && dial.deadline.is_some())
+        else {
             return;
         };
         match addresses {
@@ -153,8 +179,8 @@ impl<N: Network> Control<N> {
         let (id, nonce) = (self.network.dial(remote), self.shared.platform.random());
         dial.conns.push(id);
         dial.next_try = self.now + STAGGER;
-        let role = Role::Dialling(Dialling { peer, nonce, transcript: None });
-        self.conns.insert(id, Conn { role, reader: Default::default(), remote });
+        let role = Role::Dialling(Box::new(Dialling { peer, remote, nonce, transcript: None }));
+        self.conns.insert(id, Conn::new(role));
         self.network.send(id, &message::preamble());
         self.send(id, &Message::Hello { nonce });
     }
@@ -183,7 +209,7 @@ impl<N: Network> Control<N> {
     }
 
     fn dial_failed(&mut self, peer: Peer, reason: &str) {
-        let Some(dial) = self.dials.remove(&peer) else { return };
+        let Some(dial) = self.end_dial(peer) else { return };
         self.abandon(&dial.conns);
         let incarnation = lock(&self.shared.peers).get(peer).and_then(|entry| entry.incarnation);
         let cause = format!("cannot connect to {peer} ({}): {reason}", dial.name);
@@ -243,11 +269,10 @@ impl<N: Network> Control<N> {
                         "it did not prove that it holds our job key or the address's secret".into(),
                     );
                 }
-                let (remote, name) = (conn.remote, dial.name.clone());
+                let (remote, name) = (attempt.remote, dial.name.clone());
                 lock(&shared.peers).bind(peer, them.incarnation);
                 self.join(id, them, Some(remote), &name)?;
-                for context in self.dials.remove(&peer).map(|dial| dial.askers).unwrap_or_default()
-                {
+                for context in self.end_dial(peer).map(|dial| dial.askers).unwrap_or_default() {
                     self.introduce(them.incarnation, peer, context);
                 }
                 Ok(())
@@ -256,16 +281,37 @@ impl<N: Network> Control<N> {
         }
     }
 
+    /// The oldest connection that is not admitted yet, and how long it has had.
+    fn oldest_stranger(&self) -> Option<(ConnId, Duration)> {
+        let id = *self.strangers.first()?;
+        let Role::Greeting(greeting) = &self.conns[&id].role else {
+            unreachable!("it is a stranger's")
+        };
+        Some((id, self.now - greeting.since))
+    }
+
+    pub(super) fn has_room_for_a_stranger(&self) -> bool {
+        let is_slow = |(_, age)| age >= FAIR_GREETING;
+        self.now >= self.accepting_from
+            && (self.strangers.len() < MOST_STRANGERS
+                || self.oldest_stranger().is_some_and(is_slow))
+    }
+
+    /// The listener has failed, as for want of descriptors, and would only fail again at once.
+    pub(super) fn pause_accepting(&mut self) {
+        self.accepting_from = self.now + super::TICK;
+    }
+
     pub(super) fn on_accepted(&mut self, id: ConnId, remote: SocketAddr) {
         if let Some(&oldest) =
             self.strangers.first().filter(|_| self.strangers.len() >= MOST_STRANGERS)
         {
             self.drop_conn(oldest, "too many handshakes are in progress; try again");
         }
-        let deadline = self.now + self.timeout().min(LONGEST_GREETING);
-        let role = Role::Greeting(Greeting { deadline, nonces: None });
+
         let remote = SocketAddr::new(remote.ip().to_canonical(), remote.port());
-        self.conns.insert(id, Conn { role, reader: Default::default(), remote });
+        let greeting = Greeting { remote, since: self.now, nonces: None };
+        self.conns.insert(id, Conn::new(Role::Greeting(Box::new(greeting))));
         self.strangers.insert(id);
     }
 
@@ -274,6 +320,7 @@ impl<N: Network> Control<N> {
         let (me, spent) = (self.introduction(), self.is_spent());
         let conn = self.conns.get_mut(&id).expect("it has just spoken");
         let Role::Greeting(greeting) = &mut conn.role else { unreachable!("it is a stranger's") };
+        let remote = greeting.remote;
         match (message, greeting.nonces) {
             _ if spent => return Err("the endpoint has closed all of its contexts".into()),
             (Message::Hello { nonce: theirs }, None) => {
@@ -284,7 +331,7 @@ impl<N: Network> Control<N> {
                 return Ok(());
             }
             (Message::Proof { me: them, by_secret, by_key }, Some(nonces)) => {
-                let name = SocketAddr::new(conn.remote.ip(), them.port);
+                let name = SocketAddr::new(remote.ip(), them.port);
                 let transcript =
                     Transcript { nonces, incarnations: [them.incarnation, me.incarnation] };
                 let proof = self.admit(&transcript, by_secret, by_key)?;
@@ -296,7 +343,7 @@ impl<N: Network> Control<N> {
             }
             (Message::Lane { ticket, bulk }, None) if self.expects_lane(ticket, bulk) => {
                 self.conns.get_mut(&id).expect("it has just spoken").role =
-                    Role::Lane { ticket, bulk };
+                    Role::Lane(Box::new(Joining { ticket, bulk, remote }));
                 self.network.release(id);
             }
             _ => return Err(UNEXPECTED.into()),
@@ -332,13 +379,8 @@ impl<N: Network> Control<N> {
         }
     }
 
-    pub(super) fn refuse(
-        &mut self,
-        id: ConnId,
-        greeting: &Greeting,
-        remote: SocketAddr,
-        reason: &str,
-    ) {
+    pub(super) fn refuse(&mut self, id: ConnId, greeting: &Greeting, reason: &str) {
+        let remote = greeting.remote;
         self.strangers.remove(&id);
         if reason == super::HUNG_UP {
             return tracing::debug!("{remote} hung up before it was admitted");
@@ -351,15 +393,14 @@ impl<N: Network> Control<N> {
     }
 
     pub(super) fn time_handshakes(&mut self) {
-        while let Some(&id) = self.strangers.first() {
-            match &self.conns[&id].role {
-                Role::Greeting(greeting) if greeting.deadline > self.now => break,
-                _ => self.drop_conn(id, "it did not finish the handshake in time"),
-            }
+        let patience = self.timeout().min(LONGEST_GREETING);
+        while let Some((id, _)) = self.oldest_stranger().filter(|&(_, age)| age >= patience) {
+            self.drop_conn(id, "it did not finish the handshake in time");
         }
         for peer in self.dials.keys().copied().collect::<Vec<_>>() {
             let dial = &self.dials[&peer];
-            if self.now >= dial.deadline {
+            let Some(deadline) = dial.deadline else { continue };
+            if self.now >= deadline {
                 let silence = format!(
                     "no answer in {:?}; check the address and any firewall",
                     self.timeout()

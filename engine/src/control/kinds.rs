@@ -10,6 +10,7 @@ use weftline_reliable::Path;
 use weftline_verbs::{Offer, QueuePair, Route, Ud, UdAddress, UdOffer};
 
 use super::choice::on_the_peer;
+use super::links::Setup;
 use super::message::{Message, Reason};
 use super::{ContextState, Control, Network};
 use crate::LinkKind;
@@ -67,7 +68,10 @@ impl<N: Network> Control<N> {
     /// An error ends the link, since the other end may count on the kind that has failed here.
     pub(super) fn choose_kind(&mut self, ticket: Ticket) -> Result<Option<Verdict>, String> {
         let link = self.links.get_mut(&ticket).expect("it is being set up");
-        let (Some(ours), Some(theirs)) = (&mut link.ours, &link.theirs) else { return Ok(None) };
+        let Some(Setup { ours: Some(ours), theirs: Some(theirs), .. }) = link.setup.as_deref_mut()
+        else {
+            return Ok(None);
+        };
         let no_rc = match (&ours.verbs.rc, &theirs.queue_pair) {
             (Ok(_), Ok(offer)) => return connect(&mut ours.verbs, offer).map(|it| Some(Ok(it))),
             (Err(reason), _) => reason.clone(),
@@ -91,14 +95,14 @@ impl<N: Network> Control<N> {
             let port = port.map_err(Reason::new);
             self.say(incarnation, &Message::Datagrams { ticket: peer_ticket, port });
         }
-        let link = self.links.get_mut(&ticket).expect("it is being set up");
-        link.ours.as_mut().expect("it has offered").verbs.told = told.clone();
-        match (told, link.their_port.clone(), &self.shared.device) {
+        let setup = self.link(ticket).setup();
+        setup.ours.as_mut().expect("it has offered").verbs.told = told.clone();
+        match (told, setup.their_port.clone(), &self.shared.device) {
             (Some(Err(reason)), ..) => neither(reason),
             (_, Some(Err(reason)), _) => neither(on_the_peer(reason)),
             (_, Some(Ok(port)), Ok(device)) => {
                 let address = UdAddress::new(device, &route, &port).map_err(|it| it.to_string())?;
-                let cookies = [ticket as u64, peer_ticket as u64];
+                let cookies = [ticket.cookie(), peer_ticket.cookie()];
                 let (mtu, receives) = (route.mtu as usize, port.receives().into());
                 Ok(Some(Ok((Connection::Ud(Path { address, cookies, mtu, receives }), route))))
             }
@@ -128,8 +132,8 @@ impl<N: Network> Control<N> {
         ticket: Ticket,
         port: Result<UdOffer, Reason>,
     ) {
-        if let Some(link) = self.link_of(incarnation, ticket) {
-            link.their_port.get_or_insert(port);
+        if let Some(link) = self.link_of(incarnation, ticket).filter(|it| it.transport.is_none()) {
+            link.setup().their_port.get_or_insert(port);
             self.advance(ticket);
         }
     }

@@ -3,6 +3,7 @@
 use serde::{Deserialize, Deserializer, Serialize};
 use weftline_verbs::{Offer, Paths, UdOffer};
 
+use crate::lazy::Lazy;
 use crate::mailbox::Ticket;
 use crate::terms::Terms;
 
@@ -155,7 +156,7 @@ impl Message {
 /// Cuts a connection's bytes into messages.
 #[derive(Default)]
 pub(super) struct Reader {
-    bytes: Vec<u8>,
+    bytes: Lazy<Vec<u8>>,
     greeted: bool,
 }
 
@@ -189,6 +190,7 @@ impl Reader {
         let message = postcard::from_bytes(body)
             .map_err(|_| "it sent a control message that cannot be read")?;
         self.bytes.drain(..2 + len);
+        self.bytes.release();
         Ok(Some(message))
     }
 }

@@ -10,8 +10,12 @@ mod choice;
 mod device;
 mod handshake;
 mod kinds;
+mod lanes;
 mod links;
+mod liveness;
 mod message;
+mod offers;
+mod pacer;
 mod session;
 #[cfg(feature = "sim")]
 mod simulated;
@@ -32,6 +36,7 @@ use crate::Peer;
 use crate::endpoint::Shared;
 use crate::mailbox::{Command, Mail, Stream, Ticket};
 use message::{Message, Reader};
+use pacer::Pacer;
 
 type ConnId = usize;
 
@@ -57,20 +62,21 @@ trait Network {
 
 /// What a connection is for.
 enum Role {
-    Dialling(handshake::Dialling),
-    Greeting(handshake::Greeting),
+    Dialling(Box<handshake::Dialling>),
+    Greeting(Box<handshake::Greeting>),
     Session(u64),
-    /// It is becoming one of a link's sockets.
-    Lane {
-        ticket: Ticket,
-        bulk: bool,
-    },
+    Lane(Box<lanes::Joining>),
 }
 
 struct Conn {
     role: Role,
     reader: Reader,
-    remote: SocketAddr,
+}
+
+impl Conn {
+    fn new(role: Role) -> Self {
+        Self { role, reader: Reader::default() }
+    }
 }
 
 enum ContextState {
@@ -89,15 +95,22 @@ struct Control<N> {
     conns: BTreeMap<ConnId, Conn>,
     /// Accepted connections that are not admitted yet, oldest first.
     strangers: BTreeSet<ConnId>,
+    /// No connection is accepted before this time.
+    accepting_from: Duration,
     dials: BTreeMap<Peer, handshake::Dial>,
-    sessions: BTreeMap<u64, session::Session>,
+    dial_turns: Pacer<Peer>,
+    sessions: BTreeMap<u64, Box<session::Session>>,
+    /// When to look at each session next.
+    pulses: BTreeSet<(liveness::Nanos, u64)>,
+    probe_turns: Pacer<u64>,
     /// The sessions whose probe is in flight.
     probing: BTreeSet<u64>,
     /// What the contexts last heard of the RDMA port, which was up when the endpoint opened.
     port_is_up: bool,
     links: BTreeMap<Ticket, links::Link>,
     /// The links that wait for their turn to be set up.
-    setting_up: VecDeque<Ticket>,
+    setting_up: [VecDeque<Ticket>; 2],
+    link_deadlines: BTreeSet<(Duration, Ticket)>,
     farewells: VecDeque<session::Farewell>,
 }
 
@@ -111,12 +124,17 @@ impl<N: Network> Control<N> {
             next_tick: Duration::ZERO,
             conns: BTreeMap::new(),
             strangers: BTreeSet::new(),
+            accepting_from: Duration::ZERO,
             dials: BTreeMap::new(),
+            dial_turns: Pacer::new(),
             sessions: BTreeMap::new(),
+            pulses: BTreeSet::new(),
+            probe_turns: Pacer::new(),
             probing: BTreeSet::new(),
             port_is_up: true,
             links: BTreeMap::new(),
-            setting_up: VecDeque::new(),
+            setting_up: Default::default(),
+            link_deadlines: BTreeSet::new(),
             farewells: VecDeque::new(),
         }
     }
@@ -127,17 +145,20 @@ impl<N: Network> Control<N> {
 
     /// Runs the timers that are due. Returns how soon to call again.
     fn tick(&mut self) -> Duration {
+        self.start_dials();
         self.watch_probes();
+        self.start_probes();
         self.set_up_links();
         if self.now >= self.next_tick {
             self.next_tick = self.now + TICK;
             let now_ms = self.now.as_millis() as u64;
             self.shared.desks.iter().for_each(|desk| desk.now_ms.store(now_ms, Ordering::Relaxed));
             self.time_handshakes();
+            self.time_farewells();
             self.time_sessions();
             self.time_links();
         }
-        match (self.setting_up.is_empty(), self.probing.is_empty()) {
+        match (self.setting_up.iter().all(VecDeque::is_empty), self.probing.is_empty()) {
             (false, _) => Duration::ZERO,
             (true, false) => Duration::from_millis(1),
             (true, true) => self.next_tick - self.now,
@@ -204,7 +225,7 @@ impl<N: Network> Control<N> {
         while let Some(conn) = self.conns.get_mut(&id) {
             let admitted = matches!(conn.role, Role::Session(_));
             let handled = match (conn.reader.next(admitted), &conn.role) {
-                (Ok(None), _) | (_, Role::Lane { .. }) => return,
+                (Ok(None), _) | (_, Role::Lane(_)) => return,
                 (Err(reason), _) => Err(reason),
                 (Ok(Some(message)), Role::Dialling(_)) => self.on_answer(id, message),
                 (Ok(Some(message)), Role::Greeting(_)) => self.on_greeting(id, message),
@@ -222,22 +243,22 @@ impl<N: Network> Control<N> {
     fn drop_conn(&mut self, id: ConnId, reason: &str) {
         let Some(conn) = self.conns.remove(&id) else { return };
         match conn.role {
-            Role::Dialling(attempt) => self.attempt_failed(attempt.peer, id, conn.remote, reason),
-            Role::Greeting(greeting) => self.refuse(id, &greeting, conn.remote, reason),
+            Role::Dialling(attempt) => {
+                self.attempt_failed(attempt.peer, id, attempt.remote, reason)
+            }
+            Role::Greeting(greeting) => self.refuse(id, &greeting, reason),
             Role::Session(incarnation) => self.lose_session_conn(id, incarnation, reason),
-            Role::Lane { ticket, .. } => {
-                self.close_link(
-                    ticket,
-                    &format!("cannot open a socket to {}: {reason}", conn.remote),
-                );
+            Role::Lane(lane) => {
+                let reason = format!("cannot open a socket to {}: {reason}", lane.remote);
+                self.close_link(lane.ticket, &reason);
             }
         }
         self.network.close(id);
     }
 
     fn on_released(&mut self, id: ConnId, stream: Stream) {
-        if let Some(Conn { role: Role::Lane { ticket, bulk }, .. }) = self.conns.remove(&id) {
-            self.on_lane(ticket, bulk, stream);
+        if let Some(Conn { role: Role::Lane(lane), .. }) = self.conns.remove(&id) {
+            self.on_lane(lane.ticket, lane.bulk, stream);
         }
     }
 }

@@ -1,52 +1,89 @@
 //! A session with one incarnation of a peer: who it is, whether it lives, and its end.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, SocketAddr};
+use std::net::SocketAddr;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
 use super::choice::Choice;
+use super::liveness::Pulse;
 use super::message::{Introduction, Message, Reason};
 use super::{ConnId, Control, Network, Role};
-use crate::mailbox::{Known, Mail, Ticket, lock};
+use crate::lazy::Lazy;
+use crate::mailbox::{Acquaintance, Known, Mail, Ticket, lock};
 use crate::peer::BACKGROUND;
 use crate::{MAX_CONTEXTS, Peer};
 
 /// News of a loss waits this long, so that what is still crossing the data path arrives first.
 const GRACE: Duration = Duration::from_millis(100);
-const BEATS_A_TIMEOUT: u32 = 4;
+
 /// Each way of naming a peer can add a connection.
 const MOST_CONNS: usize = 64;
 
+/// A local context, and one of the peer's.
+type Ends = (u16, u16);
+
+/// An endpoint may have tens of thousands, so the usual one holds all of its lists in place.
 pub(super) struct Session {
     pub(super) known: Known,
-    /// How many contexts the peer has. Its background context comes after them.
-    pub(super) contexts: u16,
     /// We send on the first.
-    conns: Vec<ConnId>,
+    conns: SmallVec<[ConnId; 2]>,
     /// The one that the peer sends on, once it has.
     incoming: Option<ConnId>,
     /// Where we have reached its listener.
     pub(super) listener: Option<SocketAddr>,
-    pub(super) local_ip: Option<IpAddr>,
     pub(super) choice: Choice,
-    /// Its links, by local and remote context.
-    pub(super) links: BTreeMap<(u16, u16), Vec<Ticket>>,
+    /// In order of their ends, and then of age.
+    links: SmallVec<[(Ends, Ticket); 1]>,
     /// Links that have ended by a fault, until the peer says that its context lives.
-    pub(super) wrecks: BTreeMap<(u16, u16), Ticket>,
-    /// The contexts that know of it.
-    pub(super) audience: BTreeSet<u16>,
-    heard: Duration,
-    /// When it ends, if the connection that we send on has gone.
-    doomed: Option<Duration>,
-    next_beat: Duration,
-    beat_every: Duration,
+    pub(super) wrecks: Lazy<Vec<(Ends, Ticket)>>,
+    /// The contexts that know of it, in order.
+    audience: SmallVec<[u16; 8]>,
+    pub(super) pulse: Pulse,
 }
 
 impl Session {
+    /// How many contexts the peer has. Its background context comes after them.
+    pub(super) fn contexts(&self) -> u16 {
+        self.known.polls.len() as u16 - 1
+    }
+
     /// What our contexts call one of the peer's.
     pub(super) fn name_of(&self, remote: u16) -> u16 {
-        if remote == self.contexts { BACKGROUND } else { remote }
+        if remote == self.contexts() { BACKGROUND } else { remote }
+    }
+
+    pub(super) fn conn(&self) -> ConnId {
+        self.conns[0]
+    }
+
+    pub(super) fn add_to_audience(&mut self, context: u16) {
+        if let Err(position) = self.audience.binary_search(&context) {
+            self.audience.insert(position, context);
+        }
+    }
+
+    fn places_of(&self, ends: Ends) -> std::ops::Range<usize> {
+        self.links.partition_point(|link| link.0 < ends)
+            ..self.links.partition_point(|link| link.0 <= ends)
+    }
+
+    pub(super) fn add_link(&mut self, ends: Ends, ticket: Ticket) {
+        self.links.insert(self.places_of(ends).end, (ends, ticket));
+    }
+
+    pub(super) fn links_between(&self, ends: Ends) -> impl Iterator<Item = Ticket> {
+        self.links[self.places_of(ends)].iter().map(|&(_, ticket)| ticket)
+    }
+
+    pub(super) fn take_links(&mut self, ends: Ends) -> Vec<Ticket> {
+        self.links.drain(self.places_of(ends)).map(|(_, ticket)| ticket).collect()
+    }
+
+    pub(super) fn tickets(&self) -> impl Iterator<Item = Ticket> {
+        self.links.iter().map(|&(_, ticket)| ticket)
     }
 }
 
@@ -59,6 +96,10 @@ pub(super) struct Farewell {
 }
 
 impl<N: Network> Control<N> {
+    pub(super) fn session(&mut self, incarnation: u64) -> &mut Session {
+        self.sessions.get_mut(&incarnation).expect("the session is open")
+    }
+
     /// Makes an admitted connection part of its peer's session, which may be new.
     pub(super) fn join(
         &mut self,
@@ -78,30 +119,28 @@ impl<N: Network> Control<N> {
         let identity =
             lock(&self.shared.peers).meet(incarnation, None).map_err(|error| error.to_string())?;
         self.conns.get_mut(&id).expect("it has just spoken").role = Role::Session(incarnation);
-        let session = self.sessions.entry(incarnation).or_insert_with(|| Session {
-            known: Known {
-                identity,
-                rx_contexts: them.rx_contexts,
-                name: format!("{identity} ({name})").into(),
-                polls: (0..=contexts).map(|_| AtomicU32::new(0)).collect(),
-            },
-            contexts,
-            conns: Vec::new(),
-            incoming: None,
-            listener,
-            local_ip: self.network.local_address(id).map(|address| address.ip()),
-            choice: Choice::default(),
-            links: BTreeMap::new(),
-            wrecks: BTreeMap::new(),
-            audience: BTreeSet::new(),
-            heard: self.now,
-            doomed: None,
-            next_beat: self.now,
-            beat_every: Duration::from_millis(them.timeout_ms.into()) / BEATS_A_TIMEOUT,
+        let session = self.sessions.entry(incarnation).or_insert_with(|| {
+            Box::new(Session {
+                known: Arc::new(Acquaintance {
+                    identity,
+                    rx_contexts: them.rx_contexts,
+                    name: format!("{identity} ({name})").into(),
+                    polls: (0..=contexts).map(|_| AtomicU32::new(0)).collect(),
+                }),
+                conns: SmallVec::new(),
+                incoming: None,
+                listener,
+                choice: Choice::default(),
+                links: SmallVec::new(),
+                wrecks: Lazy::default(),
+                audience: SmallVec::new(),
+                pulse: Pulse::new(self.now, them.timeout_ms),
+            })
         });
         session.conns.push(id);
         session.listener = session.listener.or(listener);
         if conns == 0 {
+            self.schedule(incarnation);
             self.offer_transports(incarnation, 0);
         }
         Ok(())
@@ -116,7 +155,7 @@ impl<N: Network> Control<N> {
     /// Tells a context who its handle `peer` is.
     pub(super) fn introduce(&mut self, incarnation: u64, peer: Peer, context: u16) {
         let Some(session) = self.sessions.get_mut(&incarnation) else { return };
-        session.audience.insert(context);
+        session.add_to_audience(context);
         let known = session.known.clone();
         // It may have been removed while we dialled, and the context has then been told.
         if lock(&self.shared.peers).get(peer).is_some() {
@@ -145,7 +184,8 @@ impl<N: Network> Control<N> {
         message: Message,
     ) -> Result<(), String> {
         let session = self.sessions.get_mut(&incarnation).expect("its connection is open");
-        (session.heard, session.incoming) = (self.now, Some(id));
+        session.pulse.hear(self.now);
+        session.incoming = Some(id);
         match message {
             Message::Heartbeat { polls } => {
                 for (count, polls) in session.known.polls.iter().zip(polls) {
@@ -153,7 +193,10 @@ impl<N: Network> Control<N> {
                 }
             }
             Message::Broken { from, to } => {
-                if let Some(ticket) = session.wrecks.remove(&(to, from)) {
+                if let Some(position) =
+                    session.wrecks.iter().position(|wreck| wreck.0 == (to, from))
+                {
+                    let (_, ticket) = session.wrecks.swap_remove(position);
                     let identity = session.known.identity;
                     self.tell_after_grace(incarnation, to, Mail::LinkBroken { identity, ticket });
                 }
@@ -190,14 +233,15 @@ impl<N: Network> Control<N> {
     }
 
     /// Closes a session's connections and forgets its links.
-    fn take_session(&mut self, incarnation: u64) -> Option<Session> {
+    fn take_session(&mut self, incarnation: u64) -> Option<Box<Session>> {
         let session = self.sessions.remove(&incarnation)?;
-        self.probing.remove(&incarnation);
+        self.end_probe(incarnation);
+        self.pulses.remove(&(session.pulse.due(), incarnation));
         for id in &session.conns {
             self.conns.remove(id);
             self.network.close(*id);
         }
-        session.links.values().flatten().for_each(|&ticket| _ = self.forget_link(ticket));
+        session.tickets().for_each(|ticket| _ = self.forget_link(ticket));
         Some(session)
     }
 
@@ -211,16 +255,16 @@ impl<N: Network> Control<N> {
             {
                 if session.conns[0] == id {
                     // What we said on it may be lost, so the session cannot go on.
-                    session.doomed = Some(self.now + GRACE);
+                    self.doom(incarnation, self.now + GRACE);
                 } else {
-                    session.conns.retain(|&other| other != id);
+                    session.conns.retain(|other| *other != id);
                 }
             }
             _ => self.end_session(incarnation, reason),
         }
     }
 
-    fn end_session(&mut self, incarnation: u64, reason: &str) {
+    pub(super) fn end_session(&mut self, incarnation: u64, reason: &str) {
         let Some(session) = self.take_session(incarnation) else { return };
         let cause = format!("{} is lost: {reason}", session.known.name);
         tracing::info!("{cause}");
@@ -280,33 +324,13 @@ impl<N: Network> Control<N> {
         }
     }
 
-    pub(super) fn time_sessions(&mut self) {
+    pub(super) fn time_farewells(&mut self) {
         while self.farewells.front().is_some_and(|news| news.due <= self.now) {
             let news = self.farewells.pop_front().expect("it was just seen");
             self.tell(news.context, news.event);
         }
-        let (timeout, mut silent, mut doomed) = (self.timeout(), Vec::new(), Vec::new());
-        let beat = std::cell::LazyCell::new(|| {
-            let polls = self.shared.desks.iter().map(|desk| desk.polls.load(Ordering::Relaxed));
-            Message::Heartbeat { polls: polls.collect() }.encode()
-        });
-        for (&incarnation, session) in &mut self.sessions {
-            if session.doomed.is_some_and(|end| end <= self.now) {
-                doomed.push(incarnation);
-            } else if self.now > session.heard + timeout {
-                silent.push(incarnation);
-            } else if self.now >= session.next_beat {
-                session.next_beat = self.now + session.beat_every.saturating_sub(super::TICK);
-                self.network.send(session.conns[0], &beat);
-            }
-        }
-        doomed.into_iter().for_each(|incarnation| self.end_session(incarnation, super::HUNG_UP));
-        for incarnation in silent {
-            self.say(
-                incarnation,
-                &Message::Goodbye(Reason::new(format!("it heard nothing from us for {timeout:?}"))),
-            );
-            self.end_session(incarnation, &format!("it has been silent for {timeout:?}"));
+        if self.farewells.is_empty() {
+            self.farewells.shrink_to_fit();
         }
     }
 }

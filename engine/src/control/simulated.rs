@@ -25,6 +25,7 @@ struct Sockets {
 impl Sockets {
     fn add(&mut self, socket: Socket) -> ConnId {
         self.last_id += 1;
+        socket.set_label(self.last_id);
         self.all.insert(self.last_id, socket);
         self.last_id
     }
@@ -63,9 +64,10 @@ pub(crate) struct SimulatedControl {
     control: Control<Sockets>,
     listener: Listener,
     opened: Duration,
-    due: Duration,
-    /// Its sockets, or its device, may have news.
-    pub(crate) alerted: bool,
+    pub(crate) due: Duration,
+    /// These sockets may have news, and with any of them the listener.
+    pub(crate) alerted: BTreeSet<ConnId>,
+    accepting: bool,
     pub(crate) device_alerted: bool,
 }
 
@@ -81,13 +83,13 @@ impl SimulatedControl {
         let sockets =
             Sockets { network: network.clone(), machine, commands, all, releasing, last_id };
         let control = Control::new(Arc::clone(shared), sockets);
-        Self { control, listener, opened, due: opened, alerted, device_alerted }
+        Self { control, listener, opened, due: opened, alerted, accepting: false, device_alerted }
     }
 
     /// Does what a turn of the thread would. Returns whether a context had asked for anything.
     pub(crate) fn step(&mut self, now: Duration) -> bool {
         let asked = !self.control.network.commands.is_empty();
-        if !(asked || self.alerted || self.device_alerted || now >= self.due) {
+        if !(asked || !self.alerted.is_empty() || self.device_alerted || now >= self.due) {
             return false;
         }
         let control = &mut self.control;
@@ -98,15 +100,17 @@ impl SimulatedControl {
         while let Some(command) = control.network.commands.next() {
             control.on_command(command);
         }
-        if std::mem::take(&mut self.alerted) {
-            while let Some((socket, remote)) = self.listener.accept() {
-                let id = control.network.add(socket);
-                control.on_accepted(id, remote);
-            }
-            for id in control.network.all.keys().copied().collect::<Vec<_>>() {
-                serve(control, id);
-            }
+        self.accepting |= !self.alerted.is_empty();
+        while self.accepting && control.has_room_for_a_stranger() {
+            let Some((socket, remote)) = self.listener.accept() else {
+                self.accepting = false;
+                break;
+            };
+            let id = control.network.add(socket);
+            control.on_accepted(id, remote);
+            self.alerted.insert(id);
         }
+        std::mem::take(&mut self.alerted).into_iter().for_each(|id| serve(control, id));
         while let Some(id) = control.network.releasing.pop_first() {
             if let Some(socket) = control.network.all.remove(&id) {
                 control.on_released(id, Stream::Simulated(socket));

@@ -15,7 +15,7 @@ use weftline_topology::confine_current_thread;
 
 use super::{ConnId, Control, HUNG_UP, Network, REFUSED};
 use crate::endpoint::Shared;
-use crate::mailbox::{Command, Commands, Stream};
+use crate::mailbox::{Bell, Command, Commands, Stream};
 use crate::{Error, Peer, Result};
 
 const WAKER: Token = Token(0);
@@ -42,7 +42,7 @@ impl ControlThread {
     ) -> Result<(Self, Arc<Shared>)> {
         let start = || -> io::Result<_> {
             let poll = Poll::new()?;
-            let commands = Commands::new(Some(Waker::new(poll.registry(), WAKER)?));
+            let commands = Commands::new(Bell::Thread(Waker::new(poll.registry(), WAKER)?));
             let shared = Arc::new(share(commands.clone()));
             let mut listener = mio::net::TcpListener::from_std(listener);
             poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
@@ -120,7 +120,7 @@ fn run(mut control: Control<Sockets>, mut poll: Poll, listener: &mio::net::TcpLi
             serve(&mut control, id);
         }
         wait = if interrupted { Duration::ZERO } else { control.tick() };
-        if !control.network.ready.is_empty() {
+        if !control.network.ready.is_empty() || (accepting && control.has_room_for_a_stranger()) {
             wait = Duration::ZERO;
         }
     }
@@ -129,6 +129,9 @@ fn run(mut control: Control<Sockets>, mut poll: Poll, listener: &mio::net::TcpLi
 /// Returns whether connections may still be waiting.
 fn accept(control: &mut Control<Sockets>, listener: &mio::net::TcpListener) -> bool {
     for _ in 0..ACCEPTS {
+        if !control.has_room_for_a_stranger() {
+            break;
+        }
         match listener.accept() {
             Ok((stream, remote)) => {
                 let id = control.network.add(Ok(stream));
@@ -138,6 +141,7 @@ fn accept(control: &mut Control<Sockets>, listener: &mio::net::TcpListener) -> b
             Err(error) if error.kind() == ErrorKind::ConnectionAborted => {}
             Err(error) => {
                 tracing::warn!("cannot accept a connection: {}", describe(&error));
+                control.pause_accepting();
                 break;
             }
         }
@@ -204,6 +208,9 @@ impl Socket {
                 }
                 Err(_) => break,
             }
+        }
+        if self.unsent.is_empty() {
+            self.unsent = Vec::new();
         }
         self.failure.clone().map_or(Ok(()), Err)
     }

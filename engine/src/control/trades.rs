@@ -14,7 +14,7 @@ impl<N: Network> Control<N> {
             self.links.get_mut(&ticket)
         {
             *trades += 1;
-            let (incarnation, ticket) = (*incarnation, theirs.ticket);
+            let (incarnation, ticket) = (*incarnation, *theirs);
             self.say(incarnation, &Message::Trade { ticket, handle, key });
         }
     }
@@ -23,13 +23,13 @@ impl<N: Network> Control<N> {
         let Some(link) = self.link_of(incarnation, ticket) else { return };
         // The other end is up once it has said `Ready`, when we may not have taken our socket yet.
         if !link.opened {
-            link.early_trades.push((handle, key));
-            if link.early_trades.len() > MOST_EARLY_TRADES || !link.lanes[0].ready {
+            link.setup().early_trades.push((handle, key));
+            if link.setup().early_trades.len() > MOST_EARLY_TRADES || !link.lanes[0].ready {
                 self.close_link(ticket, "it traded keys before the link was up");
             }
             return;
         }
-        let (context, theirs) = (link.local, link.theirs.as_ref().expect("it is open").ticket);
+        let (context, theirs) = (link.local, link.theirs.expect("it is open"));
         let terms =
             lock(&self.shared.desks[usize::from(context)].windows).get_mut(&key).map(|listing| {
                 listing.holders.insert(ticket);

@@ -6,13 +6,15 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
+use smallvec::SmallVec;
 use weftline_transport::LinkId;
 
 use super::Protocol;
 use super::credit::Account;
 use super::link::{Link, State};
 use super::loss::Wreck;
-use crate::mailbox::{Command, Known, OpenLink, Ticket, lock};
+use crate::lazy::Lazy;
+use crate::mailbox::{Acquaintance, Command, Known, OpenLink, Ticket, lock};
 use crate::peer::BACKGROUND;
 use crate::wires::Wires;
 use crate::{Error, ErrorKind, Event, LinkInfo, Peer, Result, Target, Transport};
@@ -22,17 +24,17 @@ use crate::{Error, ErrorKind, Event, LinkInfo, Peer, Result, Target, Transport};
 pub(super) struct Route {
     pub(super) known: Option<Known>,
     /// Why the peer is lost, and whether the user has been told.
-    pub(super) lost: Option<String>,
+    pub(super) lost: Option<Box<str>>,
     pub(super) announced: bool,
     /// A loss that is over but has not been told, with the serial at which it was over.
     pub(super) untold: Option<(Error, u32)>,
     /// The handle has left the address vector, so the route goes with its last link.
     pub(super) forgotten: bool,
-    pub(super) links: Vec<LinkId>,
+    pub(super) links: SmallVec<[LinkId; 4]>,
     /// The targets to which posts are refused.
-    pub(super) lost_links: Vec<(Target, Error)>,
+    pub(super) lost_links: Lazy<Vec<(Target, Error)>>,
     /// The last link to each of its contexts, if that has been lost and none has opened since.
-    pub(super) wrecks: Vec<Wreck>,
+    pub(super) wrecks: Lazy<Vec<Wreck>>,
 }
 
 impl Route {
@@ -127,7 +129,7 @@ impl Protocol {
         let id = match route.known.clone() {
             Some(known) => self.link_to(&known, target)?,
             None => {
-                self.add_link(Link::new(State::Resolving, target, target.peer.to_string().into()))
+                self.add_link(Link::new(State::Resolving, target, Acquaintance::unmet(target.peer)))
             }
         };
         self.name(id, target);
@@ -151,7 +153,7 @@ impl Protocol {
     /// The link that a canonical target has, if it has one and has not lost one.
     fn existing_link(&self, target: Target) -> Result<Option<LinkId>> {
         let mut lost =
-            self.routes.get(&target.peer).into_iter().flat_map(|route| &route.lost_links);
+            self.routes.get(&target.peer).into_iter().flat_map(|route| route.lost_links.iter());
         match (self.named.get(&target), lost.find(|(lost, _)| *lost == target)) {
             (None, Some((_, error))) => Err(error.clone()),
             (id, _) => Ok(id.copied()),
@@ -163,7 +165,7 @@ impl Protocol {
         if let Some(id) = self.existing_link(target)? {
             return Ok(id);
         }
-        let id = self.add_link(Link::new(State::Connecting, target, Arc::clone(&known.name)));
+        let id = self.add_link(Link::new(State::Connecting, target, Arc::clone(known)));
         self.name(id, target);
         self.ask_for_link(target);
         Ok(id)
@@ -192,7 +194,7 @@ impl Protocol {
     pub(super) fn take_link(&mut self, id: LinkId) -> Link {
         let link = self.links.remove(id);
         let route = self.routes.get_mut(&link.target.peer).expect("a link has a route");
-        route.links.retain(|&other| other != id);
+        route.links.retain(|other| *other != id);
         link
     }
 
@@ -250,7 +252,9 @@ impl Protocol {
     pub(crate) fn link_info(&self, target: Target) -> Result<Option<LinkInfo>> {
         let link = self.find_link(target)?.map(|id| &self.links[id]);
         let link = link.filter(|link| link.state == State::Up);
-        Ok(link.and_then(|link| link.info.as_deref().cloned()))
+        Ok(link.and_then(|link| {
+            Some(LinkInfo { target: link.target, ..link.info.as_deref()?.clone() })
+        }))
     }
 
     pub(super) fn on_resolved(&mut self, peer: Peer, known: &Known) {
@@ -261,10 +265,10 @@ impl Protocol {
         let route = self.routes.entry(peer).or_default();
         route.known = Some(known.clone());
         if route.revive(self.serial) {
-            route.lost_links.clear();
+            route.lost_links.take();
         }
         let mut stand_ins = route.links.clone();
-        stand_ins.retain(|&id| self.links[id].state == State::Resolving);
+        stand_ins.retain(|id| self.links[*id].state == State::Resolving);
         // A stand-in's name can be the very one that the real link needs.
         stand_ins.iter().for_each(|&id| self.unname(id));
         for id in stand_ins {
@@ -279,14 +283,17 @@ impl Protocol {
     fn merge(&mut self, stand_in: LinkId, real: LinkId) {
         self.name(real, self.links[stand_in].target);
         self.trade_windows(stand_in, real);
-        let Link { waiting, unpaid, shares, .. } = self.take_link(stand_in);
+        let Link { waiting, unpaid, mut shares, .. } = self.take_link(stand_in);
         waiting.iter().for_each(|&index| self.ops[index].link = real);
-        let mut all: Vec<_> = self.links[real].waiting.iter().chain(&waiting).copied().collect();
+        let mut all: Vec<_> =
+            self.links[real].waiting.iter().chain(waiting.iter()).copied().collect();
         self.sort_by_age(&mut all);
         let link = &mut self.links[real];
-        link.waiting = all.into();
+        if !all.is_empty() {
+            *link.waiting = all.into();
+        }
         link.unpaid += unpaid;
-        link.shares.extend(shares);
+        shares.take().into_iter().for_each(|share| link.shares.push(share));
         self.recount_flushes(real);
         self.list(real);
     }
@@ -301,7 +308,8 @@ impl Protocol {
         let id = match self.named.get(&target).copied() {
             Some(id) if self.links[id].state == State::Connecting && !is_mirror => id,
             taken => {
-                let id = self.add_link(Link::new(State::Connecting, target, open.peer.name));
+                let id =
+                    self.add_link(Link::new(State::Connecting, target, Arc::clone(&open.peer)));
                 if taken.is_none()
                     && !is_mirror
                     && (open.remote < open.peer.rx_contexts || open.remote == BACKGROUND)
@@ -321,12 +329,24 @@ impl Protocol {
             let (transport, reason) = (open.info.transport, reason.clone());
             self.events.push(Event::FellBack { target, transport, reason });
         }
+        let info = self.share_info(open.info);
         let link = &mut self.links[id];
         link.wire = wires.attach(id, open.connection);
-        (link.state, link.ticket, link.info) =
-            (State::Open, Some(open.ticket), Some(open.info.into()));
+        (link.state, link.ticket, link.info) = (State::Open, Some(open.ticket), Some(info));
         (link.credit, link.nic_atomics) = (open.credit as usize, open.nic_atomics);
         link.account = Account::open(open.granted as usize, &self.desk.budget);
+    }
+
+    /// Most of a context's links differ only in their target, and so can share the rest.
+    fn share_info(&mut self, info: LinkInfo) -> Arc<LinkInfo> {
+        const MOST_KEPT: usize = 8;
+        let is_alike =
+            |other: &&Arc<LinkInfo>| ***other == LinkInfo { target: other.target, ..info.clone() };
+        self.infos.iter().find(is_alike).cloned().unwrap_or_else(|| {
+            self.infos.truncate(MOST_KEPT - 1);
+            self.infos.push_front(Arc::new(info));
+            Arc::clone(&self.infos[0])
+        })
     }
 
     pub(super) fn on_link_ready(&mut self, ticket: Ticket) {

@@ -29,7 +29,7 @@ impl Link {
                 "the link to {place} of {name} is not up; has it opened that context?"
             )),
             State::Up => None,
-            State::Ending => Some(self.cause.clone()),
+            State::Ending => Some(self.cause.to_string()),
         }
     }
 }

@@ -152,7 +152,7 @@ impl Protocol {
             || self.ops.iter().map(|(_, op)| op).filter(|op| op.link == id && op.holds_flushes);
         let link = &mut self.links[id];
         link.live = holding().count();
-        for share in &mut link.shares {
+        for share in link.shares.iter_mut() {
             share.earlier = holding().filter(|op| is_older(op.serial, share.serial)).count();
         }
     }
@@ -190,8 +190,7 @@ impl Protocol {
     /// one that had completed may have been lost, and no flush is waiting, the next one says so.
     pub(super) fn fail_ops_and_flushes(&mut self, id: LinkId, cause: &Error) {
         let link = &mut self.links[id];
-        let (shares, confirmed, peer) =
-            (std::mem::take(&mut link.shares), link.confirmed, link.target.peer);
+        let (shares, confirmed, peer) = (link.shares.take(), link.confirmed, link.target.peer);
         let in_doubt = !confirmed.covers(link.effects)
             || self.ops.iter().any(|(_, op)| op.link == id && op.reported);
         self.fail_ops(id, cause);

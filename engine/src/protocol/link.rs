@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::sync::Arc;
 
+use smallvec::SmallVec;
 use weftline_transport::frame::COUNT_START;
 
 use super::credit::Account;
@@ -11,7 +12,8 @@ use super::fence::{Mark, Share};
 use super::watch::Stall;
 use super::wire::{Frame, Note, Place};
 use crate::error::Cause;
-use crate::mailbox::Ticket;
+use crate::lazy::Lazy;
+use crate::mailbox::{Known, Ticket};
 use crate::wires::{Wire, Wires};
 use crate::{Error, ErrorKind, Level, LinkInfo, Memory, Result, Target};
 
@@ -97,20 +99,20 @@ pub(super) struct Link {
     pub(super) account: Account,
 
     /// Accepted operations that have not started, in order.
-    pub(super) waiting: VecDeque<u32>,
+    pub(super) waiting: Lazy<VecDeque<u32>>,
     /// Messages that lack credit or room, and have stepped aside so that RMA can pass.
-    pub(super) starved: VecDeque<u32>,
+    pub(super) starved: Lazy<VecDeque<u32>>,
     /// Operations that end when the frame with their number has reached the peer's host.
-    pub(super) in_transit: VecDeque<(u64, u32)>,
+    pub(super) in_transit: Lazy<VecDeque<(u64, u32)>>,
     /// And those that end when the peer has handled it.
-    pub(super) unacknowledged: VecDeque<(u64, u32)>,
-    pub(super) replies: VecDeque<Reply>,
-    pub(super) intakes: VecDeque<Intake>,
+    pub(super) unacknowledged: Lazy<VecDeque<(u64, u32)>>,
+    pub(super) replies: Lazy<VecDeque<Reply>>,
+    pub(super) intakes: Lazy<VecDeque<Intake>>,
     /// The peer's bulk accesses that are with the transport.
     pub(super) serving: usize,
-    pub(super) landings: VecDeque<Landing>,
+    pub(super) landings: Lazy<VecDeque<Landing>>,
     /// The keys whose revocations have not been answered.
-    pub(super) revoked: Vec<u64>,
+    pub(super) revoked: Lazy<Vec<u64>>,
 
     /// Operations that hold up flushes, started accesses, and unanswered pieces of reads.
     pub(super) live: usize,
@@ -120,10 +122,12 @@ pub(super) struct Link {
     pub(super) effects: Mark,
     pub(super) probed: Mark,
     pub(super) confirmed: Mark,
-    pub(super) shares: Vec<Share>,
+    pub(super) shares: Lazy<Vec<Share>>,
 
     /// What `received` was at the last sweep.
     pub(super) watched: u32,
+    /// The sweeps in a row that have found it silent.
+    pub(super) silent_sweeps: u8,
     pub(super) stall: Option<Stall>,
     /// The other end can receive.
     pub(super) ready: bool,
@@ -131,17 +135,18 @@ pub(super) struct Link {
     /// It is ending, and the context at its other end is known to live.
     pub(super) broken: bool,
     /// Why the link must end, once it can be told to.
-    pub(super) fault: Option<String>,
-    pub(super) names: Vec<Target>,
-    pub(super) peer_name: Arc<str>,
+    pub(super) fault: Option<Box<str>>,
+    pub(super) names: SmallVec<[Target; 2]>,
+    pub(super) peer_name: Known,
     pub(super) ticket: Option<Ticket>,
-    pub(super) info: Option<Box<LinkInfo>>,
+    /// Links share it, so its target may be another's.
+    pub(super) info: Option<Arc<LinkInfo>>,
     /// The sentence that its operations' errors start with, once it is ending.
-    pub(super) cause: String,
+    pub(super) cause: Box<str>,
 }
 
 impl Link {
-    pub(super) fn new(state: State, target: Target, peer_name: Arc<str>) -> Self {
+    pub(super) fn new(state: State, target: Target, peer_name: Known) -> Self {
         Self {
             state,
             wire: Wire::NONE,
@@ -156,36 +161,52 @@ impl Link {
             credit: 0,
             unpaid: 0,
             account: Account::default(),
-            waiting: VecDeque::new(),
-            starved: VecDeque::new(),
-            in_transit: VecDeque::new(),
-            replies: VecDeque::new(),
-            intakes: VecDeque::new(),
+            waiting: Lazy::default(),
+            starved: Lazy::default(),
+            in_transit: Lazy::default(),
+            replies: Lazy::default(),
+            intakes: Lazy::default(),
             serving: 0,
             pinged: false,
             nic_atomics: false,
-            unacknowledged: VecDeque::new(),
-            landings: VecDeque::new(),
-            revoked: Vec::new(),
+            unacknowledged: Lazy::default(),
+            landings: Lazy::default(),
+            revoked: Lazy::default(),
             live: 0,
             accesses: 0,
             asked: 0,
             effects: Mark::default(),
             probed: Mark::default(),
             confirmed: Mark::default(),
-            shares: Vec::new(),
+            shares: Lazy::default(),
             fault: None,
             watched: COUNT_START,
+            silent_sweeps: 0,
             stall: None,
             ready: false,
             closing: None,
             broken: false,
-            names: Vec::new(),
+            names: SmallVec::new(),
             peer_name,
             ticket: None,
             info: None,
-            cause: String::new(),
+            cause: Box::default(),
         }
+    }
+
+    /// Frees the queues that are empty, which a burst may have made long.
+    pub(super) fn release_queues(&mut self) {
+        for queue in [&mut self.waiting, &mut self.starved] {
+            queue.release();
+        }
+        for queue in [&mut self.in_transit, &mut self.unacknowledged] {
+            queue.release();
+        }
+        self.replies.release();
+        self.intakes.release();
+        self.landings.release();
+        self.revoked.release();
+        self.shares.release();
     }
 
     pub(super) fn is_ending(&self) -> bool {

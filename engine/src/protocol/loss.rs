@@ -68,6 +68,7 @@ impl Protocol {
                 Some(_) => format!("the link to {place} of {name} is lost: {reason}"),
                 None => format!("cannot link to {place} of {name}: {reason}"),
             }
+            .into()
         });
         let error = Error::new(ErrorKind::NotSent, &link.cause);
         if route.lost.is_none() && link.names.contains(&link.target) {
@@ -93,7 +94,7 @@ impl Protocol {
         let link = &self.links[id];
         let (target, ticket, closing, broken) =
             (link.target, link.ticket, link.closing, link.broken);
-        let (cause, orderly) = (link.cause.clone(), closing.is_some_and(Closing::is_agreed));
+        let (cause, orderly) = (link.cause.to_string(), closing.is_some_and(Closing::is_agreed));
         let name = link.peer_name.clone();
         tracing::debug!("{cause}");
         let error = match orderly {
@@ -156,7 +157,8 @@ impl Protocol {
         if let Some(&id) = self.tickets.get(&ticket) {
             self.links[id].broken = true;
         }
-        let mut wrecks = self.routes.get_mut(&identity).into_iter().flat_map(|it| &mut it.wrecks);
+        let mut wrecks =
+            self.routes.get_mut(&identity).into_iter().flat_map(|it| it.wrecks.iter_mut());
         if let Some(wreck) = wrecks.find(|wreck| wreck.ticket == ticket) {
             wreck.broken = !self.named.contains_key(&wreck.target);
             let (serial, cause) = (wreck.serial, wreck.cause.clone());
@@ -167,7 +169,8 @@ impl Protocol {
     /// Fails if nothing more can come from a peer, or a link to it has broken.
     pub(crate) fn check_source(&mut self, peer: Peer) -> Result<()> {
         let (identity, reachable) = self.source(peer);
-        let mut wrecks = self.routes.get(&identity).into_iter().flat_map(|route| &route.wrecks);
+        let mut wrecks =
+            self.routes.get(&identity).into_iter().flat_map(|route| route.wrecks.iter());
         reachable.and(wrecks.find(|it| it.broken).map_or(Ok(()), |it| Err(it.cause.clone())))
     }
 
@@ -194,9 +197,9 @@ impl Protocol {
         forgotten: bool,
     ) {
         let Some(route) = self.routes.get_mut(&peer) else { return };
-        route.lost = Some(cause);
+        route.lost = Some(cause.into());
         route.forgotten |= forgotten;
-        route.lost_links.clear();
+        route.lost_links.take();
         for id in route.links.clone() {
             self.lose_link(wires, id, "the peer is lost");
         }
@@ -218,7 +221,7 @@ impl Protocol {
         let Err(cause) = route.check(ErrorKind::PeerLost) else { return };
         let is_identity = route.known.as_ref().is_none_or(|known| known.identity == peer);
         let is_news = !std::mem::replace(&mut route.announced, true) && is_identity;
-        route.wrecks.clear();
+        route.wrecks.take();
         if route.forgotten {
             self.routes.remove(&peer);
         }

@@ -48,7 +48,7 @@ use crate::event::Events;
 use crate::mailbox::{Command, Desk, Mail, Ticket, lock};
 use crate::slab::Slab;
 use crate::wires::Wires;
-use crate::{Error, Level, Payload, Peer, Target};
+use crate::{Error, Level, LinkInfo, Payload, Peer, Target};
 use link::Link;
 use queue::Queue;
 use wire::Frame;
@@ -92,6 +92,8 @@ pub(crate) struct Protocol {
     last: Option<(Target, LinkId)>,
     tickets: HashMap<Ticket, LinkId>,
     routes: HashMap<Peer, connect::Route>,
+    /// The descriptions of recent links, for others to share.
+    infos: VecDeque<Arc<LinkInfo>>,
     /// Links that have something to send, and the list's spare.
     listed: Vec<LinkId>,
     sending: Vec<LinkId>,
@@ -145,6 +147,7 @@ impl Protocol {
             last: None,
             tickets: HashMap::default(),
             routes: HashMap::default(),
+            infos: VecDeque::new(),
             listed: Vec::new(),
             sending: Vec::new(),
             jobs: Slab::default(),
@@ -290,7 +293,7 @@ impl Protocol {
 
     /// Has this poll end the link, before it acknowledges anything more.
     fn fault(&mut self, id: LinkId, reason: String) {
-        self.links[id].fault.get_or_insert(reason);
+        self.links[id].fault.get_or_insert(reason.into());
         self.hurry(id);
     }
 

@@ -11,6 +11,7 @@ use super::plan::Verb;
 use super::receive::ENDED;
 use super::wire::Header;
 use super::{Protocol, Purpose, Violation, credit};
+use crate::lazy::Lazy;
 use crate::wires::Wires;
 use crate::{
     Buffer, Completion, Counter, Error, ErrorKind, Kind, Level, Payload, Request, Result, atomic,
@@ -206,7 +207,7 @@ impl Protocol {
         &mut self,
         id: LinkId,
         frames: u64,
-        queue: fn(&mut Link) -> &mut VecDeque<(u64, u32)>,
+        queue: fn(&mut Link) -> &mut Lazy<VecDeque<(u64, u32)>>,
     ) {
         while let Some(&(_, index)) =
             queue(&mut self.links[id]).front().filter(|(number, _)| *number <= frames)

@@ -218,7 +218,7 @@ impl Protocol {
     pub(super) fn recall_credit(&mut self, id: LinkId) -> bool {
         let link = &mut self.links[id];
         let before = link.credit;
-        for &index in &link.waiting {
+        for &index in link.waiting.iter() {
             let op = &mut self.ops[index];
             let (paid, cost, is_message) = match &mut op.task {
                 Task::Send { paid, .. } => (paid, credit::cost(op.len), true),

@@ -18,6 +18,8 @@ use crate::Request;
 use crate::wires::Wires;
 
 const SWEEPS_A_TIMEOUT: u64 = 16;
+/// A context with more links than this frees the queues of those that have been silent for a timeout.
+const FEW_LINKS: usize = 64;
 const PLACES_A_POLL: usize = 32;
 /// A context has surely read its links when its count of polls has risen by this much.
 const ENOUGH_POLLS: u32 = 1024;
@@ -203,10 +205,15 @@ impl Protocol {
 
     /// Gives a link up if its traffic has stopped, and that cannot be for want of the peer's polls.
     fn watch_link(&mut self, wires: &mut Wires, id: LinkId) {
+        let crowded = self.links.len() > FEW_LINKS;
         let Some(link) = self.links.get_mut(id).filter(|link| link.state == State::Up) else {
             return;
         };
         let silent = std::mem::replace(&mut link.watched, link.received) == link.received;
+        link.silent_sweeps = if silent { link.silent_sweeps.saturating_add(1) } else { 0 };
+        if crowded && u64::from(link.silent_sweeps) == SWEEPS_A_TIMEOUT {
+            link.release_queues();
+        }
         // On verbs an answer can wait behind the peer's long writes or lost packets, which it watches.
         let unanswered = (link.probed.frames > link.confirmed.frames || link.asked > 0)
             && silent

@@ -250,7 +250,8 @@ impl Host {
         })?;
         let (local_addr, contexts) = (listener.address(), settings.context_count());
         let address = host::new_address(local_addr, 0, &platform);
-        let shared = Shared::new(settings, platform, address, 0, transports, Commands::new(None));
+        let shared =
+            Shared::new(settings, platform, address, 0, transports, Commands::new(seat.bell()));
         let shared = Arc::new(shared);
         let control = SimulatedControl::new(&shared, &world.network, self.machine, listener);
         Endpoint::assemble(shared, local_addr, None, seat.run(control, contexts))

@@ -1,15 +1,16 @@
 //! What a simulation steps: its network, its NICs and its endpoints' control logic.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::time::Duration;
 
+use crossbeam_queue::SegQueue;
 use weftline_sim::{Machine, Network};
 use weftline_verbs::strict::{self, Activity};
 
 use crate::control::SimulatedControl;
-use crate::mailbox::lock;
+use crate::mailbox::{Bell, lock};
 
 /// A step is up to this long while anything is happening.
 const BUSY_STEP_US: u64 = 16;
@@ -27,7 +28,9 @@ struct Process {
 #[derive(Default)]
 struct State {
     processes: BTreeMap<u64, Process>,
-    last_process: u64,
+    by_machine: BTreeSet<(Machine, u64)>,
+    /// When each process's timers are next due. It can hold times that have been moved.
+    alarms: BTreeSet<(Duration, u64)>,
     contexts: usize,
     stopped: BTreeSet<Machine>,
     /// The steps since anything happened.
@@ -36,29 +39,62 @@ struct State {
     nics: Activity,
 }
 
+impl State {
+    fn processes_on(&self, machine: Machine) -> Vec<u64> {
+        self.by_machine.range((machine, 0)..=(machine, u64::MAX)).map(|&(_, id)| id).collect()
+    }
+
+    fn remove(&mut self, id: u64) -> Option<Process> {
+        let process = self.processes.remove(&id)?;
+        self.by_machine.remove(&(process.machine, id));
+        self.contexts -= process.contexts;
+        Some(process)
+    }
+}
+
 pub(super) struct World {
     pub(super) network: Network,
     /// Made for the first host that has a NIC.
     pub(super) nics: OnceLock<strict::Network>,
     state: Mutex<State>,
+    last_process: AtomicU64,
+    /// The processes that have been sent a command, or have resumed.
+    asked: Arc<SegQueue<u64>>,
 }
 
 impl World {
     pub(super) fn new(seed: u64) -> Self {
-        Self { network: Network::new(seed), nics: OnceLock::new(), state: Mutex::default() }
+        let (nics, state, last_process, asked) = Default::default();
+        Self { network: Network::new(seed), nics, state, last_process, asked }
     }
 
+    /// Its cost is by the processes that have something to do, however many there are.
     fn step(&self, state: &mut State, time: Duration) {
         let (now, bytes_moved) = self.network.advance(time);
         let nics = self.nics.get().map(|nics| nics.step(now)).unwrap_or_default();
         let before = std::mem::replace(&mut state.nics, nics);
         let mut busy = std::mem::replace(&mut state.bytes_moved, bytes_moved) != bytes_moved;
-        let alerts = self.network.take_alerts();
-        for Process { machine, control, .. } in state.processes.values_mut() {
-            control.alerted |= !alerts.is_empty() && alerts.contains(machine);
-            control.device_alerted |= before.events != nics.events;
-            if state.stopped.is_empty() || !state.stopped.contains(machine) {
-                busy |= control.step(now);
+        let mut woken: Vec<_> = std::iter::from_fn(|| self.asked.pop()).collect();
+        for (machine, socket) in self.network.take_alerts() {
+            for id in state.processes_on(machine) {
+                state.processes.get_mut(&id).expect("it is listed").control.alerted.insert(socket);
+                woken.push(id);
+            }
+        }
+        if before.events != nics.events {
+            state.processes.values_mut().for_each(|process| process.control.device_alerted = true);
+            woken.extend(state.processes.keys());
+        }
+        while state.alarms.first().is_some_and(|&(due, _)| due <= now) {
+            woken.extend(state.alarms.pop_first().map(|(_, id)| id));
+        }
+        woken.sort_unstable();
+        woken.dedup();
+        for id in woken {
+            let process = state.processes.get_mut(&id);
+            if let Some(process) = process.filter(|it| !state.stopped.contains(&it.machine)) {
+                busy |= process.control.step(now);
+                state.alarms.insert((process.control.due, id));
             }
         }
         state.quiet = if busy || before != nics { 0 } else { state.quiet + 1 };
@@ -81,20 +117,19 @@ impl World {
     }
 
     pub(super) fn set_stopped(&self, machine: Machine, stopped: bool) {
-        let all = &mut lock(&self.state).stopped;
-        let _ = if stopped { all.insert(machine) } else { all.remove(&machine) };
+        let state = &mut *lock(&self.state);
+        let _ =
+            if stopped { state.stopped.insert(machine) } else { state.stopped.remove(&machine) };
+        state.processes_on(machine).into_iter().for_each(|id| self.asked.push(id));
     }
 
     pub(super) fn kill(&self, machine: Machine) {
         self.network.kill(machine);
         let state = &mut *lock(&self.state);
         state.stopped.remove(&machine);
-        state.processes.retain(|_, process| {
-            let dies = process.machine == machine;
-            process.dead.store(dies, Ordering::Relaxed);
-            state.contexts -= if dies { process.contexts } else { 0 };
-            !dies
-        });
+        for id in state.processes_on(machine) {
+            state.remove(id).expect("it is listed").dead.store(true, Ordering::Relaxed);
+        }
     }
 }
 
@@ -103,12 +138,18 @@ impl World {
 pub(crate) struct Seat {
     world: Arc<World>,
     machine: Machine,
+    process: u64,
     dead: Arc<AtomicBool>,
 }
 
 impl Seat {
     pub(super) fn new(world: &Arc<World>, machine: Machine) -> Self {
-        Self { world: Arc::clone(world), machine, dead: Arc::default() }
+        let process = world.last_process.fetch_add(1, Ordering::Relaxed);
+        Self { world: Arc::clone(world), machine, process, dead: Arc::default() }
+    }
+
+    pub(super) fn bell(&self) -> Bell {
+        Bell::Simulated(Arc::clone(&self.world.asked), self.process)
     }
 
     pub(crate) fn network(&self) -> &Network {
@@ -128,11 +169,13 @@ impl Seat {
     /// Steps `control` until the result is dropped.
     pub(super) fn run(&self, control: SimulatedControl, contexts: usize) -> Running {
         let state = &mut *lock(&self.world.state);
-        (state.last_process, state.quiet) = (state.last_process + 1, 0);
+        state.quiet = 0;
         state.contexts += contexts;
         let (machine, dead) = (self.machine, Arc::clone(&self.dead));
-        state.processes.insert(state.last_process, Process { machine, contexts, control, dead });
-        Running { world: Arc::clone(&self.world), process: state.last_process }
+        state.by_machine.insert((machine, self.process));
+        state.alarms.insert((control.due, self.process));
+        state.processes.insert(self.process, Process { machine, contexts, control, dead });
+        Running { world: Arc::clone(&self.world), process: self.process }
     }
 }
 
@@ -144,8 +187,7 @@ pub(super) struct Running {
 impl Drop for Running {
     fn drop(&mut self) {
         let state = &mut *lock(&self.world.state);
-        if let Some(process) = state.processes.remove(&self.process) {
-            state.contexts -= process.contexts;
+        if let Some(process) = state.remove(self.process) {
             // After a panic inside a step, its state may be half changed.
             if !std::thread::panicking() {
                 process.control.stop(self.world.network.now());

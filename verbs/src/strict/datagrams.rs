@@ -65,6 +65,7 @@ pub(super) extern "C" fn create_ah(pd: &Object<sys::Pd>, path: &AhAttr) -> Made<
         let context = state.domains.get(pd.id)?.context;
         let device = state.contexts.get(context)?.device;
         check_address(&state.nics[device], device, path)?;
+        state.domains.hold(pd.id);
         let id = state.address_handles.add(AddressHandle { domain: pd.id, path: *path });
         Ok(pd.child(id, sys::Ah::default()))
     })
@@ -74,10 +75,10 @@ pub(super) extern "C" fn destroy_ah(ah: &Object<sys::Ah>) -> c_int {
     ah.call("destroy_ah", |state| {
         let names = |request: &Request| request.envelope.is_some_and(|it| it.handle == ah.id);
         require!(
-            !state.pairs.any(|pair| pair.requests.iter().any(names)),
+            !state.busy.iter().any(|&id| state.pairs[id].requests.iter().any(names)),
             "a send that has not completed names it"
         );
-        state.address_handles.remove(ah.id).map(drop)
+        state.address_handles.remove(ah.id).map(|handle| state.domains.let_go(handle.domain))
     })
 }
 

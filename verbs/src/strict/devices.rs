@@ -69,11 +69,7 @@ pub(super) extern "C" fn open_device(device: &Object<sys::RawDevice>) -> Made<sy
 
 pub(super) extern "C" fn close_device(context: &Object<sys::Context>) -> c_int {
     context.call("close_device", |state| {
-        state.check_unused(
-            state.domains.any(|domain| domain.context == context.id)
-                || state.thread_domains.any(|&owner| owner == context.id)
-                || state.completion_queues.any(|queue| queue.context == context.id),
-        )?;
+        state.check_unused(state.contexts.is_held(context.id))?;
         state.contexts.remove(context.id).map(drop)
     })
 }

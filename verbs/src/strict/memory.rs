@@ -146,6 +146,7 @@ pub(super) extern "C" fn alloc_pd(context: &Object<sys::Context>) -> Made<sys::P
     context.make("alloc_pd", |state| {
         state.contexts.get(context.id)?;
         let root = state.domains.next_id();
+        state.contexts.hold(context.id);
         state.domains.add(Domain { context: context.id, root, thread_domain: None });
         Ok(context.child(root, sys::Pd::default()))
     })
@@ -155,6 +156,7 @@ pub(super) extern "C" fn alloc_td(context: &Object<sys::Context>, _mask: &u32) -
     context.make("alloc_td", |state| {
         state.contexts.get(context.id)?;
         let id = state.thread_domains.add(context.id);
+        state.contexts.hold(context.id);
         let occupied = Some(&*Box::leak(Box::<AtomicBool>::default()));
         Ok(Box::into_raw(Box::new(Object { raw: (), network: context.network, id, occupied })))
     })
@@ -162,8 +164,8 @@ pub(super) extern "C" fn alloc_td(context: &Object<sys::Context>, _mask: &u32) -
 
 pub(super) extern "C" fn dealloc_td(td: &Object<()>) -> c_int {
     td.call("dealloc_td", |state| {
-        state.check_unused(state.domains.any(|domain| domain.thread_domain == Some(td.id)))?;
-        state.thread_domains.remove(td.id).map(drop)
+        state.check_unused(state.thread_domains.is_held(td.id))?;
+        state.thread_domains.remove(td.id).map(|context| state.contexts.let_go(*context))
     })
 }
 
@@ -179,20 +181,23 @@ pub(super) extern "C" fn alloc_parent_domain(
         let root = state.domains.get(pd.id)?.root;
         require!(*state.thread_domains.get(td.id)? == context.id, "it is another context's");
         let domain = Domain { context: context.id, root, thread_domain: Some(td.id) };
+        state.contexts.hold(context.id);
+        state.domains.hold(root);
+        state.thread_domains.hold(td.id);
         Ok(td.child(state.domains.add(domain), sys::Pd::default()))
     })
 }
 
 pub(super) extern "C" fn dealloc_pd(pd: &Object<sys::Pd>) -> c_int {
     pd.call("dealloc_pd", |state| {
-        state.check_unused(
-            state.regions.any(|region| region.domain == pd.id)
-                || state.pairs.any(|pair| pair.domain == pd.id)
-                || state.address_handles.any(|handle| handle.domain == pd.id)
-                || state.receive_queues.any(|queue| queue.domain == pd.id)
-                || state.domains.iter().any(|(id, domain)| id != pd.id && domain.root == pd.id),
-        )?;
-        state.domains.remove(pd.id).map(drop)
+        state.check_unused(state.domains.is_held(pd.id))?;
+        let Domain { context, root, thread_domain } = *state.domains.remove(pd.id)?;
+        state.contexts.let_go(context);
+        if let Some(thread_domain) = thread_domain {
+            state.domains.let_go(root);
+            state.thread_domains.let_go(thread_domain);
+        }
+        Ok(())
     })
 }
 
@@ -209,6 +214,7 @@ fn register(state: &mut State, pd: &Object<sys::Pd>, mut region: Region) -> Answ
         "the device has no atomics"
     );
     region.domain = root;
+    state.domains.hold(root);
     let (addr, length) = (region.address as _, region.len);
     let id = state.regions.add(region);
     let [lkey, rkey] = [LOCAL_KEY, REMOTE_KEY].map(|kind| (id as u32) << 8 | kind);
@@ -264,6 +270,6 @@ pub(super) extern "C" fn dereg_mr(mr: &Object<sys::Mr>) -> c_int {
                 state.land(id);
             }
         }
-        state.regions.remove(mr.id).map(drop)
+        state.regions.remove(mr.id).map(|region| state.domains.let_go(region.domain))
     })
 }

@@ -87,16 +87,18 @@ impl Nic {
 
     /// The GID at `index`, and its type, if this is the network's device number `device`.
     pub(super) fn gid(&self, device: usize, index: u32) -> Option<([u8; 16], u32)> {
-        let host = device as u8 + 1;
-        let link_local = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, host.into()).octets();
-        let ipv4 = |subnet| Ipv4Addr::new(127, subnet, 0, host).to_ipv6_mapped().octets();
+        let host = device as u16 + 1;
+
+        let link_local = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, host).octets();
+        let ipv4 = |bits| Ipv4Addr::from_bits(0x7f00_0000 | bits).to_ipv6_mapped().octets();
+        let (routed, own_subnet) = (77 << 16 | u32::from(host), 1 << 23 | u32::from(host) << 7 | 1);
         match (self.infiniband, index) {
             (true, 0) => Some((link_local, 0)),
             (false, 0) => Some((link_local, sys::GID_TYPE_ROCE_V1)),
             (false, 1) => Some((link_local, sys::GID_TYPE_ROCE_V2)),
-            (false, 3) => Some((ipv4(128 | host), sys::GID_TYPE_ROCE_V2)),
-            (false, 5) => Some((ipv4(77), sys::GID_TYPE_ROCE_V1)),
-            (false, 6) => Some((ipv4(77), sys::GID_TYPE_ROCE_V2)),
+            (false, 3) => Some((ipv4(own_subnet), sys::GID_TYPE_ROCE_V2)),
+            (false, 5) => Some((ipv4(routed), sys::GID_TYPE_ROCE_V1)),
+            (false, 6) => Some((ipv4(routed), sys::GID_TYPE_ROCE_V2)),
             _ => None,
         }
     }

@@ -101,6 +101,7 @@ pub(super) extern "C" fn create_cq(
         require!(channel.is_null(), "the strict NIC has no completion channels");
         let raw = sys::Cq { cq_context, cqe, ..Default::default() };
         let made = context.child(state.completion_queues.next_id(), raw);
+        state.contexts.hold(context.id);
         state.completion_queues.add(CompletionQueue {
             context: context.id,
             element: made as usize,
@@ -114,8 +115,9 @@ pub(super) extern "C" fn create_cq(
 
 pub(super) extern "C" fn destroy_cq(cq: &Object<sys::Cq>) -> c_int {
     let errno = cq.call("destroy_cq", |state| {
-        state.check_unused(state.pairs.any(|it| it.send_cq == cq.id || it.recv_cq == cq.id))?;
+        state.check_unused(state.completion_queues.is_held(cq.id))?;
         let queue = state.completion_queues.remove(cq.id)?;
+        state.contexts.let_go(queue.context);
         state.contexts[queue.context].retain_events(|event| event.1 != queue.element);
         Ok(())
     });
@@ -133,14 +135,15 @@ pub(super) extern "C" fn create_srq(
         require!((1..=nic.max_srq_wr).contains(&limits.max_wr), "it is beyond max_srq_wr");
         require!(limits.max_sge <= nic.max_sge, "it is beyond max_srq_sge");
         let queue = ReceiveQueue { domain: pd.id, limits, receives: VecDeque::new() };
+        state.domains.hold(pd.id);
         Ok(pd.child(state.receive_queues.add(queue), sys::Srq::default()))
     })
 }
 
 pub(super) extern "C" fn destroy_srq(srq: &Object<sys::Srq>) -> c_int {
     srq.call("destroy_srq", |state| {
-        state.check_unused(state.pairs.any(|pair| pair.srq == srq.id))?;
-        state.receive_queues.remove(srq.id).map(drop)
+        state.check_unused(state.receive_queues.is_held(srq.id))?;
+        state.receive_queues.remove(srq.id).map(|queue| state.domains.let_go(queue.domain))
     })
 }
 
@@ -180,6 +183,9 @@ pub(super) extern "C" fn create_qp(pd: &Object<sys::Pd>, init: &Init<'_>) -> Mad
         let number = FIRST_NUMBER + id as u32;
         let raw = sys::Qp { qp_context: init.qp_context, qp_num: number, ..Default::default() };
         let made = pd.child(id, raw);
+        state.domains.hold(pd.id);
+        state.receive_queues.hold(srq.id);
+        [send_cq, recv_cq].iter().for_each(|cq| state.completion_queues.hold(cq.id));
         state.pairs.add(Pair {
             context,
             device: state.contexts[context].device,
@@ -205,7 +211,10 @@ pub(super) extern "C" fn destroy_qp(qp: &Object<sys::Qp>) -> c_int {
         state.land(qp.id);
         state.busy.remove(&qp.id);
         let pair = state.pairs.remove(qp.id)?;
+        state.domains.let_go(pair.domain);
+        state.receive_queues.let_go(pair.srq);
         for cq in [pair.send_cq, pair.recv_cq] {
+            state.completion_queues.let_go(cq);
             state.completion_queues[cq].entries.retain(|entry| entry.pair != qp.id);
         }
         state.contexts[pair.context].retain_events(|event| event.1 != pair.element);

@@ -65,11 +65,12 @@ pub struct Activity {
     pub events: u64,
 }
 
-pub(super) struct Table<T>(Vec<Option<Box<T>>>);
+/// The objects of one kind, and how many others were made from each.
+pub(super) struct Table<T>(Vec<Option<Box<T>>>, Vec<usize>);
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
-        Self(Vec::new())
+        Self(Vec::new(), Vec::new())
     }
 }
 
@@ -80,6 +81,7 @@ impl<T> Table<T> {
 
     pub(super) fn add(&mut self, object: T) -> Id {
         self.0.push(Some(Box::new(object)));
+        self.1.push(0);
         self.0.len() - 1
     }
 
@@ -99,8 +101,16 @@ impl<T> Table<T> {
         self.0.iter().enumerate().filter_map(|(id, object)| Some((id, object.as_deref()?)))
     }
 
-    pub(super) fn any(&self, test: impl Fn(&T) -> bool) -> bool {
-        self.iter().any(|(_, object)| test(object))
+    pub(super) fn hold(&mut self, id: Id) {
+        self.1[id] += 1;
+    }
+
+    pub(super) fn let_go(&mut self, id: Id) {
+        self.1[id] -= 1;
+    }
+
+    pub(super) fn is_held(&self, id: Id) -> bool {
+        self.1[id] > 0
     }
 
     fn gone() -> Refusal {

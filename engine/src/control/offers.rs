@@ -1,0 +1,139 @@
+//! One end's offer for a link, and the choice of transport that both ends make from the two offers.
+
+use super::kinds::Offered;
+use super::links::{CONTEXT_CLOSED, Link, Setup};
+use super::message::{LinkOffer, Message, Reason};
+use super::{ContextState, Control, Network};
+use crate::mailbox::{Connection, MAX_UNREAD, Ticket};
+use crate::{LinkInfo, LinkKind, Target, Transport};
+
+pub(super) struct Ours {
+    pub(super) granted: u32,
+    can_dial: bool,
+    pub(super) verbs: Offered,
+    tcp: Result<(), String>,
+}
+
+impl<N: Network> Control<N> {
+    pub(super) fn offer(&mut self, ticket: Ticket) -> Result<(), String> {
+        let Some(&Link { incarnation, local, remote, theirs, offered: false, .. }) =
+            self.links.get(&ticket)
+        else {
+            return Ok(());
+        };
+        // A new round needs the peer's answer, which brings us back here.
+        if self.choose_again(incarnation) {
+            return Ok(());
+        }
+        let (session, index) = (&self.sessions[&incarnation], usize::from(local));
+        let (route, tcp) = match (&session.choice.verbs, &session.choice.tcp, &self.contexts[index])
+        {
+            (.., ContextState::Closed) => return Err(CONTEXT_CLOSED.to_owned()),
+            // Its windows' keys exist only once it is open, so this key is stale.
+            (.., ContextState::Unopened) if index == self.shared.settings.context_count() => {
+                return Err(
+                    "there is no background context, so the window's key is stale".to_owned()
+                );
+            }
+            (Some(route), Some(tcp), ContextState::Open(_)) => {
+                (route.clone().map_err(String::from), tcp.clone().map_err(String::from))
+            }
+            _ => return Ok(()),
+        };
+        let desk = &self.shared.desks[index];
+        if desk.mail.len() > MAX_UNREAD {
+            return Err("the context has not polled for a long time".to_owned());
+        }
+        let receives = self.shared.settings.has_rx_half(local);
+        let granted = if receives { desk.budget.first_grant() } else { Some(0) };
+        let granted =
+            granted.ok_or("the context is full of unmatched messages from peers that have left")?;
+        let can_dial = session.listener.is_some();
+        let verbs = self.offer_verbs(local, incarnation, route);
+        let offer = LinkOffer {
+            ticket,
+            answers: theirs,
+            from: local,
+            to: remote,
+            credit: granted,
+            queue_pair: verbs.rc.as_ref().map(|pair| pair.offer()).map_err(Reason::new),
+            can_dial,
+            datagrams: verbs.ud.as_ref().map(drop).map_err(Reason::new),
+        };
+        let link = self.link(ticket);
+        link.offered = true;
+        link.setup().ours = Some(Ours { granted, can_dial, verbs, tcp });
+        self.say(incarnation, &Message::Link(offer));
+        Ok(())
+    }
+
+    pub(super) fn choose(&mut self, ticket: Ticket) -> Result<(), String> {
+        let Some(link @ Link { offered: true, theirs: Some(_), transport: None, .. }) =
+            self.links.get_mut(&ticket)
+        else {
+            return Ok(());
+        };
+        if link.setup().deadline.is_none() {
+            self.await_peer(ticket, true);
+        }
+        let Some(verdict) = self.choose_kind(ticket)? else { return Ok(()) };
+        let link = self.links.get_mut(&ticket).expect("it is being set up");
+        let Some(Setup { ours: Some(ours), theirs: Some(theirs), info, nic_atomics, .. }) =
+            link.setup.as_deref_mut()
+        else {
+            unreachable!("both offers are in");
+        };
+        let session = self.sessions.get_mut(&link.incarnation).expect("the session is open");
+        let target =
+            Target { peer: session.known.identity, context: Some(session.name_of(link.remote)) };
+        let (transport, (kind, passed_over, device, gid_index, mtu)) =
+            (Transport::Tcp, Default::default());
+        let info =
+            info.insert(LinkInfo { target, transport, kind, passed_over, device, gid_index, mtu });
+        let connection = match (verdict, &ours.tcp, &self.shared.device) {
+            (Ok((connection, route)), _, Ok(device)) => {
+                let is_rc = matches!(connection, Connection::Rc(_));
+                *nic_atomics = is_rc && route.atomics;
+                (info.transport, info.device) =
+                    (Transport::Verbs, Some(device.port().device.clone()));
+                info.kind = Some(if is_rc { LinkKind::Rc } else { LinkKind::Ud });
+                (info.gid_index, info.mtu) = (Some(route.gid.index), Some(route.mtu));
+                Some(connection)
+            }
+            (Err(verbs), Err(tcp), _) => {
+                return Err(format!(
+                    "no transport reaches it: not verbs ({verbs}), nor TCP ({tcp})"
+                ));
+            }
+            (verdict, ..) => {
+                info.passed_over.extend(verdict.err().map(|reason| (Transport::Verbs, reason)));
+                None
+            }
+        };
+        if session.choice.logged.replace(info.transport) != Some(info.transport) {
+            log_choice(&session.known.name, info, self.shared.device.is_ok());
+        }
+        link.dials =
+            connection.is_none() && ours.can_dial && (!theirs.can_dial || ticket < theirs.ticket);
+        link.transport = Some(info.transport);
+        self.await_peer(ticket, true);
+        match connection {
+            Some(connection) => {
+                self.open(ticket, connection);
+                self.say_ready(ticket, false);
+            }
+            None => self.dial_lane(ticket, false),
+        }
+        Ok(())
+    }
+}
+
+fn log_choice(peer: &str, info: &LinkInfo, has_device: bool) {
+    match info.passed_over.first() {
+        Some((_, reason)) if has_device => {
+            tracing::warn!("{peer} is reached by TCP, not verbs: {reason}")
+        }
+        Some((_, reason)) => tracing::info!("{peer} is reached by TCP, not verbs: {reason}"),
+        None => tracing::info!("{peer} is reached by {}", info.transport),
+    }
+}
