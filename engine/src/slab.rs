@@ -7,6 +7,13 @@ pub(crate) struct Slab<T> {
     free: Vec<u32>,
 }
 
+/// Makes room for one more. Doubling a long vector would leave up to half of it unused.
+pub(crate) fn make_room<T>(all: &mut Vec<T>) {
+    if all.len() == all.capacity() {
+        all.reserve_exact(all.len().clamp(4, 1024).max(all.len() / 8));
+    }
+}
+
 impl<T> Default for Slab<T> {
     fn default() -> Self {
         Self { entries: Vec::new(), free: Vec::new() }
@@ -53,11 +60,7 @@ impl<T> Slab<T> {
 
     #[cold]
     fn grow(&mut self) -> u32 {
-        // Doubling a large slab would leave up to half of it unused.
-        if self.entries.len() == self.entries.capacity() {
-            self.entries
-                .reserve_exact(self.entries.len().clamp(4, 1024).max(self.entries.len() / 8));
-        }
+        make_room(&mut self.entries);
         self.entries.push(None);
         self.free.reserve_exact(self.entries.capacity());
         self.entries.len() as u32 - 1

@@ -13,7 +13,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crowd::{Hub, Simulated};
 use harness::*;
 
-static LIVE: AtomicUsize = AtomicUsize::new(0);
+/// The bytes of the heap's blocks, by the era in which they were made.
+static LIVE: [AtomicUsize; 2] = [const { AtomicUsize::new(0) }; 2];
+static ERA: AtomicUsize = AtomicUsize::new(0);
 
 struct Counting;
 
@@ -25,18 +27,33 @@ fn footprint(layout: Layout) -> usize {
     (layout.size() + 8).next_multiple_of(16).max(32)
 }
 
+/// With a last byte for the era.
+fn extended(layout: Layout) -> Layout {
+    Layout::from_size_align(layout.size() + 1, layout.align()).unwrap()
+}
+
 // SAFETY: the system's allocator does the work.
 unsafe impl GlobalAlloc for Counting {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        LIVE.fetch_add(footprint(layout), Relaxed);
-        // SAFETY: the caller's promises are the same.
-        unsafe { System.alloc(layout) }
+        let era = ERA.load(Relaxed);
+        LIVE[era].fetch_add(footprint(layout), Relaxed);
+        // SAFETY: the block has a byte more than was asked for.
+        unsafe {
+            let start = System.alloc(extended(layout));
+            if !start.is_null() {
+                start.add(layout.size()).write(era as u8);
+            }
+            start
+        }
     }
 
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
-        LIVE.fetch_sub(footprint(layout), Relaxed);
-        // SAFETY: as above.
-        unsafe { System.dealloc(start, layout) }
+        // SAFETY: the block came from `alloc`.
+        unsafe {
+            LIVE[usize::from(start.add(layout.size()).read())]
+                .fetch_sub(footprint(layout), Relaxed);
+            System.dealloc(start, extended(layout));
+        }
     }
 }
 
@@ -65,10 +82,11 @@ fn ten_thousand_simulated_peers_dial_at_once_over_ud_and_then_take_under_2_kib_e
         // The peers share the heap, so the hub's part is what its death frees. That counts its fixed
         // costs too, and the simulated NIC's record of each address handle.
         hosts.iter().for_each(sim::Host::stop);
-        let before = LIVE.load(Relaxed);
+        let before = LIVE[0].load(Relaxed);
+        ERA.store(1, Relaxed);
         hosts[0].kill();
         drop(hub);
-        let each = (before - LIVE.load(Relaxed)) / PEERS;
+        let each = (before - LIVE[0].load(Relaxed)) / PEERS;
         eprintln!(
             "{PEERS} peers over UD joined in {joined:.1?} of virtual time, and take {each} bytes each"
         );
@@ -89,14 +107,14 @@ fn a_thousand_tcp_peers_dial_at_once_and_then_take_under_16_kib_each() {
     });
     crowd::allow_descriptors(2 * PEERS);
     let mut hub = Hub::new(crowd::open(crowd::on_tcp(PATIENCE * 4).open()));
-    let (mut child, before) = (program.start(), LIVE.load(Relaxed));
+    let (mut child, before) = (program.start(), LIVE[0].load(Relaxed));
     child.channel.say(hub.context.endpoint().address());
     while child.channel.try_hear().is_none() {
         hub.serve();
         std::thread::sleep(Duration::from_millis(1));
     }
 
-    let each = (LIVE.load(Relaxed) - before) / PEERS;
+    let each = (LIVE[0].load(Relaxed) - before) / PEERS;
     eprintln!("{PEERS} peers over TCP take {each} bytes each");
     assert_eq!(hub.context.report().links.len(), PEERS);
     assert!((500..16 * KIB).contains(&each), "{each} bytes a peer");

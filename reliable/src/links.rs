@@ -16,6 +16,9 @@ const POLLS_A_READING: u8 = 8;
 /// A busy port may never be empty, but in this many polls it has given all that it held.
 const POLLS_TO_DRAIN: u8 = 64;
 
+/// The room for alarms that outlasts a burst.
+const ALARMS_KEPT: usize = 1024;
+
 struct Entry<A> {
     link: Link<A>,
     /// Whether it is among the links that have work, and those that need the time.
@@ -76,7 +79,7 @@ impl<P: Port> Reliable<P> {
             by_cookie: HashMap::default(),
             agenda: Agenda::default(),
 
-            alarms: BinaryHeap::with_capacity(64),
+            alarms: BinaryHeap::with_capacity(ALARMS_KEPT),
             supplies: Supplies::default(),
             longest_timeout: longest_timeout.as_micros() as Micros,
             polls_unread: 0,
@@ -192,6 +195,9 @@ impl<P: Port> Reliable<P> {
                 entry.alarm = 0;
                 self.agenda.time(id, entry);
             }
+        }
+        if self.alarms.is_empty() {
+            self.alarms.shrink_to(ALARMS_KEPT);
         }
         while let Some(id) = self.agenda.timed.pop() {
             let Some(entry) = &mut self.links[id as usize] else { continue };

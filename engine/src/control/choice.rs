@@ -19,6 +19,7 @@ pub(super) struct Choice {
     stage: Option<Box<Stage>>,
     /// Each transport's verdict, once it is in.
     pub(super) verbs: Option<Result<Route, Box<str>>>,
+    /// It holds only the peer's obstacle, and that only if we have none.
     pub(super) tcp: Option<Result<(), Box<str>>>,
     /// The transport that the log last named.
     pub(super) logged: Option<Transport>,
@@ -97,11 +98,12 @@ impl<N: Network> Control<N> {
         if round == self.choice(incarnation).round.wrapping_add(1) {
             self.offer_transports(incarnation, round);
         }
-        let shared = self.shared.clone();
+        let has_tcp = self.shared.tcp.is_ok();
         let source =
             self.network.local_address(self.sessions[&incarnation].conn()).map(|it| it.ip());
         let choice = self.choice(incarnation);
-        let tcp = shared.tcp.clone().and(tcp.map_err(on_the_peer)).map_err(Box::from);
+        let tcp =
+            tcp.or_else(|reason| if has_tcp { Err(on_the_peer(reason).into()) } else { Ok(()) });
         if round != choice.round || choice.tcp.replace(tcp).is_some() {
             return Err("it has started a new session".to_owned());
         }

@@ -224,16 +224,16 @@ impl<N: Network> Control<N> {
     }
 
     fn abandon(&mut self, conns: &[ConnId]) {
-        for id in conns {
+        for &id in conns {
             self.conns.remove(id);
-            self.network.close(*id);
+            self.network.close(id);
         }
     }
 
     /// Handles what a listener says to us.
     pub(super) fn on_answer(&mut self, id: ConnId, message: Message) -> Result<(), String> {
         let (me, shared) = (self.introduction(), self.shared.clone());
-        let conn = self.conns.get_mut(&id).expect("it has just spoken");
+        let conn = self.conns.get_mut(id).expect("it has just spoken");
         let Role::Dialling(attempt) = &mut conn.role else { unreachable!("it is ours") };
         let (peer, key) = (attempt.peer, shared.settings.job_key.as_deref());
         let dial = self.dials.get_mut(&peer).expect("an attempt belongs to a dial");
@@ -284,7 +284,7 @@ impl<N: Network> Control<N> {
     /// The oldest connection that is not admitted yet, and how long it has had.
     fn oldest_stranger(&self) -> Option<(ConnId, Duration)> {
         let id = *self.strangers.first()?;
-        let Role::Greeting(greeting) = &self.conns[&id].role else {
+        let Role::Greeting(greeting) = &self.conns.get(id)?.role else {
             unreachable!("it is a stranger's")
         };
         Some((id, self.now - greeting.since))
@@ -318,7 +318,7 @@ impl<N: Network> Control<N> {
     /// Handles what a dialler says to us.
     pub(super) fn on_greeting(&mut self, id: ConnId, message: Message) -> Result<(), String> {
         let (me, spent) = (self.introduction(), self.is_spent());
-        let conn = self.conns.get_mut(&id).expect("it has just spoken");
+        let conn = self.conns.get_mut(id).expect("it has just spoken");
         let Role::Greeting(greeting) = &mut conn.role else { unreachable!("it is a stranger's") };
         let remote = greeting.remote;
         match (message, greeting.nonces) {
@@ -342,7 +342,7 @@ impl<N: Network> Control<N> {
                 self.join(id, them, None, &name.to_string())?;
             }
             (Message::Lane { ticket, bulk }, None) if self.expects_lane(ticket, bulk) => {
-                self.conns.get_mut(&id).expect("it has just spoken").role =
+                self.conns.get_mut(id).expect("it has just spoken").role =
                     Role::Lane(Box::new(Joining { ticket, bulk, remote }));
                 self.network.release(id);
             }

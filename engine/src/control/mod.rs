@@ -19,6 +19,7 @@ mod pacer;
 mod session;
 #[cfg(feature = "sim")]
 mod simulated;
+mod table;
 mod thread;
 mod trades;
 
@@ -92,7 +93,7 @@ struct Control<N> {
     now: Duration,
     next_tick: Duration,
     contexts: Vec<ContextState>,
-    conns: BTreeMap<ConnId, Conn>,
+    conns: table::Beside<Conn>,
     /// Accepted connections that are not admitted yet, oldest first.
     strangers: BTreeSet<ConnId>,
     /// No connection is accepted before this time.
@@ -122,7 +123,7 @@ impl<N: Network> Control<N> {
             network,
             now: Duration::ZERO,
             next_tick: Duration::ZERO,
-            conns: BTreeMap::new(),
+            conns: table::Beside::new(),
             strangers: BTreeSet::new(),
             accepting_from: Duration::ZERO,
             dials: BTreeMap::new(),
@@ -220,9 +221,9 @@ impl<N: Network> Control<N> {
     }
 
     fn on_bytes(&mut self, id: ConnId, bytes: &[u8]) {
-        let Some(conn) = self.conns.get_mut(&id) else { return };
+        let Some(conn) = self.conns.get_mut(id) else { return };
         conn.reader.feed(bytes);
-        while let Some(conn) = self.conns.get_mut(&id) {
+        while let Some(conn) = self.conns.get_mut(id) {
             let admitted = matches!(conn.role, Role::Session(_));
             let handled = match (conn.reader.next(admitted), &conn.role) {
                 (Ok(None), _) | (_, Role::Lane(_)) => return,
@@ -241,7 +242,7 @@ impl<N: Network> Control<N> {
 
     /// Ends a connection, and whatever depends on it. The network calls it for one that has ended.
     fn drop_conn(&mut self, id: ConnId, reason: &str) {
-        let Some(conn) = self.conns.remove(&id) else { return };
+        let Some(conn) = self.conns.remove(id) else { return };
         match conn.role {
             Role::Dialling(attempt) => {
                 self.attempt_failed(attempt.peer, id, attempt.remote, reason)
@@ -257,7 +258,7 @@ impl<N: Network> Control<N> {
     }
 
     fn on_released(&mut self, id: ConnId, stream: Stream) {
-        if let Some(Conn { role: Role::Lane(lane), .. }) = self.conns.remove(&id) {
+        if let Some(Conn { role: Role::Lane(lane), .. }) = self.conns.remove(id) {
             self.on_lane(lane.ticket, lane.bulk, stream);
         }
     }

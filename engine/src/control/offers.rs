@@ -35,9 +35,10 @@ impl<N: Network> Control<N> {
                     "there is no background context, so the window's key is stale".to_owned()
                 );
             }
-            (Some(route), Some(tcp), ContextState::Open(_)) => {
-                (route.clone().map_err(String::from), tcp.clone().map_err(String::from))
-            }
+            (Some(route), Some(tcp), ContextState::Open(_)) => (
+                route.clone().map_err(String::from),
+                self.shared.tcp.clone().and(tcp.clone().map_err(String::from)),
+            ),
             _ => return Ok(()),
         };
         let desk = &self.shared.desks[index];

@@ -30,8 +30,8 @@ pub(super) struct Session {
     pub(super) known: Known,
     /// We send on the first.
     conns: SmallVec<[ConnId; 2]>,
-    /// The one that the peer sends on, once it has.
-    incoming: Option<ConnId>,
+    /// The one that the peer sends on, once it has. No connection has the id zero.
+    incoming: ConnId,
     /// Where we have reached its listener.
     pub(super) listener: Option<SocketAddr>,
     pub(super) choice: Choice,
@@ -118,7 +118,7 @@ impl<N: Network> Control<N> {
         }
         let identity =
             lock(&self.shared.peers).meet(incarnation, None).map_err(|error| error.to_string())?;
-        self.conns.get_mut(&id).expect("it has just spoken").role = Role::Session(incarnation);
+        self.conns.get_mut(id).expect("it has just spoken").role = Role::Session(incarnation);
         let session = self.sessions.entry(incarnation).or_insert_with(|| {
             Box::new(Session {
                 known: Arc::new(Acquaintance {
@@ -128,7 +128,7 @@ impl<N: Network> Control<N> {
                     polls: (0..=contexts).map(|_| AtomicU32::new(0)).collect(),
                 }),
                 conns: SmallVec::new(),
-                incoming: None,
+                incoming: 0,
                 listener,
                 choice: Choice::default(),
                 links: SmallVec::new(),
@@ -185,7 +185,7 @@ impl<N: Network> Control<N> {
     ) -> Result<(), String> {
         let session = self.sessions.get_mut(&incarnation).expect("its connection is open");
         session.pulse.hear(self.now);
-        session.incoming = Some(id);
+        session.incoming = id;
         match message {
             Message::Heartbeat { polls } => {
                 for (count, polls) in session.known.polls.iter().zip(polls) {
@@ -237,9 +237,9 @@ impl<N: Network> Control<N> {
         let session = self.sessions.remove(&incarnation)?;
         self.end_probe(incarnation);
         self.pulses.remove(&(session.pulse.due(), incarnation));
-        for id in &session.conns {
+        for &id in &session.conns {
             self.conns.remove(id);
-            self.network.close(*id);
+            self.network.close(id);
         }
         session.tickets().for_each(|ticket| _ = self.forget_link(ticket));
         Some(session)
@@ -250,7 +250,7 @@ impl<N: Network> Control<N> {
         match self.sessions.get_mut(&incarnation) {
             Some(session)
                 if session.conns.len() > 1
-                    && session.incoming != Some(id)
+                    && session.incoming != id
                     && reason == super::HUNG_UP =>
             {
                 if session.conns[0] == id {

@@ -1,6 +1,6 @@
 //! The control logic on a simulated network, stepped by its simulation in place of a thread.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use weftline_sim::{Listener, Machine, Socket};
 
+use super::table::Table;
 use super::{ConnId, Control, HUNG_UP, Network, REFUSED};
 use crate::Peer;
 use crate::endpoint::Shared;
@@ -17,17 +18,16 @@ struct Sockets {
     network: weftline_sim::Network,
     machine: Machine,
     commands: Commands,
-    all: BTreeMap<ConnId, Socket>,
+    all: Table<Socket>,
     releasing: BTreeSet<ConnId>,
-    last_id: ConnId,
 }
 
 impl Sockets {
     fn add(&mut self, socket: Socket) -> ConnId {
-        self.last_id += 1;
-        socket.set_label(self.last_id);
-        self.all.insert(self.last_id, socket);
-        self.last_id
+        self.all.add(|id| {
+            socket.set_label(id);
+            socket
+        })
     }
 }
 
@@ -43,11 +43,11 @@ impl Network for Sockets {
 
     fn send(&mut self, conn: ConnId, bytes: &[u8]) {
         // A failure shows when the socket is read.
-        let _ = self.all.get(&conn).map(|socket| socket.write(bytes));
+        let _ = self.all.get(conn).map(|socket| socket.write(bytes));
     }
 
     fn close(&mut self, conn: ConnId) {
-        self.all.remove(&conn);
+        self.all.remove(conn);
     }
 
     fn release(&mut self, conn: ConnId) {
@@ -55,7 +55,7 @@ impl Network for Sockets {
     }
 
     fn local_address(&self, conn: ConnId) -> Option<SocketAddr> {
-        self.all.get(&conn).map(Socket::address)
+        self.all.get(conn).map(Socket::address)
     }
 }
 
@@ -79,9 +79,8 @@ impl SimulatedControl {
         listener: Listener,
     ) -> Self {
         let (commands, opened) = (shared.commands.clone(), network.now());
-        let (all, releasing, last_id, alerted, device_alerted) = Default::default();
-        let sockets =
-            Sockets { network: network.clone(), machine, commands, all, releasing, last_id };
+        let (all, (releasing, alerted, device_alerted)) = (Table::new(), Default::default());
+        let sockets = Sockets { network: network.clone(), machine, commands, all, releasing };
         let control = Control::new(Arc::clone(shared), sockets);
         Self { control, listener, opened, due: opened, alerted, accepting: false, device_alerted }
     }
@@ -112,7 +111,7 @@ impl SimulatedControl {
         }
         std::mem::take(&mut self.alerted).into_iter().for_each(|id| serve(control, id));
         while let Some(id) = control.network.releasing.pop_first() {
-            if let Some(socket) = control.network.all.remove(&id) {
+            if let Some(socket) = control.network.all.remove(id) {
                 control.on_released(id, Stream::Simulated(socket));
             }
         }
@@ -129,7 +128,7 @@ impl SimulatedControl {
 
 fn serve(control: &mut Control<Sockets>, id: ConnId) {
     let mut bytes = Vec::new();
-    while let Some(socket) = control.network.all.get(&id) {
+    while let Some(socket) = control.network.all.get(id) {
         if control.network.releasing.contains(&id) {
             return;
         }

@@ -1,6 +1,6 @@
 //! The control thread: real sockets and a real clock under the control logic.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, ToSocketAddrs};
 use std::sync::Arc;
@@ -13,6 +13,7 @@ use mio::{Events, Interest, Poll, Registry, Token, Waker};
 
 use weftline_topology::confine_current_thread;
 
+use super::table::Table;
 use super::{ConnId, Control, HUNG_UP, Network, REFUSED};
 use crate::endpoint::Shared;
 use crate::mailbox::{Bell, Command, Commands, Stream};
@@ -56,9 +57,8 @@ impl ControlThread {
             let sockets = Sockets {
                 registry: poll.registry().try_clone()?,
                 commands: commands.clone(),
-                all: BTreeMap::new(),
+                all: Table::new(),
                 ready: BTreeSet::new(),
-                last_id: DEVICE.0,
             };
             let cpus = cpus.to_vec();
             let control = Control::new(Arc::clone(&shared), sockets);
@@ -151,7 +151,7 @@ fn accept(control: &mut Control<Sockets>, listener: &mio::net::TcpListener) -> b
 
 /// Moves one connection's bytes, and tells the control logic what came of it.
 fn serve(control: &mut Control<Sockets>, id: ConnId) {
-    let Some(socket) = control.network.all.get_mut(&id) else { return };
+    let Some(socket) = control.network.all.get_mut(id) else { return };
     let (mut bytes, sent) = ([0; READ_LEN], socket.flush());
     // What it said before a failure may explain it, so a failed connection is still read.
     let read = match &mut socket.stream {
@@ -219,35 +219,32 @@ impl Socket {
 struct Sockets {
     registry: Registry,
     commands: Commands,
-    all: BTreeMap<ConnId, Socket>,
+    all: Table<Socket>,
     /// The connections to look at without waiting for an event.
     ready: BTreeSet<ConnId>,
-    last_id: ConnId,
 }
 
 impl Sockets {
     fn add(&mut self, stream: io::Result<TcpStream>) -> ConnId {
-        self.last_id += 1;
-        let stream = stream.and_then(|mut stream| {
-            stream.set_nodelay(true)?;
-            self.registry.register(
-                &mut stream,
-                Token(self.last_id),
-                Interest::READABLE | Interest::WRITABLE,
-            )?;
-            Ok(stream)
+        let id = self.all.add(|id| {
+            let stream = stream.and_then(|mut stream| {
+                stream.set_nodelay(true)?;
+                self.registry.register(
+                    &mut stream,
+                    Token(id),
+                    Interest::READABLE | Interest::WRITABLE,
+                )?;
+                Ok(stream)
+            });
+            let stream = stream.map_err(|error| describe(&error));
+            Socket { stream, unsent: Vec::new(), failure: None, releasing: false }
         });
-        let stream = stream.map_err(|error| describe(&error));
-        self.all.insert(
-            self.last_id,
-            Socket { stream, unsent: Vec::new(), failure: None, releasing: false },
-        );
-        self.ready.insert(self.last_id);
-        self.last_id
+        self.ready.insert(id);
+        id
     }
 
     fn take(&mut self, id: ConnId) -> Option<TcpStream> {
-        let mut stream = self.all.remove(&id)?.stream.ok()?;
+        let mut stream = self.all.remove(id)?.stream.ok()?;
         let _ = self.registry.deregister(&mut stream);
         Some(stream)
     }
@@ -274,26 +271,26 @@ impl Network for Sockets {
     }
 
     fn send(&mut self, conn: ConnId, bytes: &[u8]) {
-        if let Some(socket) = self.all.get_mut(&conn) {
+        if let Some(socket) = self.all.get_mut(conn) {
             socket.unsent.extend_from_slice(bytes);
             self.ready.insert(conn);
         }
     }
 
     fn close(&mut self, conn: ConnId) {
-        let _ = self.all.get_mut(&conn).map(Socket::flush);
+        let _ = self.all.get_mut(conn).map(Socket::flush);
         // A forked child may hold the descriptor too, so closing it alone would tell nobody.
         let _ = self.take(conn).map(|stream| stream.shutdown(std::net::Shutdown::Write));
     }
 
     fn release(&mut self, conn: ConnId) {
-        if let Some(socket) = self.all.get_mut(&conn) {
+        if let Some(socket) = self.all.get_mut(conn) {
             socket.releasing = true;
             self.ready.insert(conn);
         }
     }
 
     fn local_address(&self, conn: ConnId) -> Option<SocketAddr> {
-        self.all.get(&conn)?.stream.as_ref().ok()?.local_addr().ok()
+        self.all.get(conn)?.stream.as_ref().ok()?.local_addr().ok()
     }
 }

@@ -19,7 +19,7 @@ use crate::{
 };
 
 /// The pieces of reads that a link may have unanswered, which bounds what the target must queue.
-pub(super) const MOST_ASKED: usize = 4096;
+pub(super) const MOST_ASKED: u32 = 4096;
 
 /// An access that has been accepted.
 pub(super) struct Job {
@@ -406,7 +406,7 @@ impl Protocol {
             job.within += len;
             job.emitted += len;
             job.asked += usize::from(verb.fetches());
-            link.asked += usize::from(verb.fetches());
+            link.asked += u32::from(verb.fetches());
             op.awaits = if verb.fetches() { Awaits::Data } else { Awaits::Rest };
             self.mark_started(id, job_index);
             if last {

@@ -23,9 +23,21 @@ impl Protocol {
             let started = |task| matches!(task, Task::Access(job) if self.jobs[job].started);
             let unpaid = |task| matches!(task, Task::Send { paid: false, .. });
             agree("held credit", link.account.held, held_by(Some(id)))?;
-            agree("live operations", link.live, ops().filter(|op| op.holds_flushes).count())?;
-            agree("started accesses", link.accesses, ops().filter(|op| started(op.task)).count())?;
-            agree("unpaid messages", link.unpaid, ops().filter(|op| unpaid(op.task)).count())?;
+            agree(
+                "live operations",
+                link.live as usize,
+                ops().filter(|op| op.holds_flushes).count(),
+            )?;
+            agree(
+                "started accesses",
+                link.accesses as usize,
+                ops().filter(|op| started(op.task)).count(),
+            )?;
+            agree(
+                "unpaid messages",
+                link.unpaid as usize,
+                ops().filter(|op| unpaid(op.task)).count(),
+            )?;
             lent += link.account.borrowed();
         }
         agree("credit lent", self.desk.budget.lent(), lent)?;

@@ -108,7 +108,9 @@ impl Protocol {
     /// The identity that a peer's messages carry, and whether more of them can come.
     #[inline]
     pub(super) fn source(&mut self, peer: Peer) -> (Peer, Result<()>) {
-        if let Some(Route { known: Some(known), lost: None, .. }) = self.routes.get(&peer) {
+        if let Some(Route { known: Some(known), lost: None, .. }) =
+            self.routes.get(&peer).map(Box::as_ref)
+        {
             return (known.identity, Ok(()));
         }
         let (identity, reachable) = match self.route(peer, ErrorKind::PeerLost) {

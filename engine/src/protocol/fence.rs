@@ -44,7 +44,7 @@ pub(super) struct Share {
     pub(super) flush: u32,
     serial: u32,
     /// The older operations that are still alive.
-    earlier: usize,
+    earlier: u32,
     mark: Mark,
 }
 
@@ -151,9 +151,9 @@ impl Protocol {
         let holding =
             || self.ops.iter().map(|(_, op)| op).filter(|op| op.link == id && op.holds_flushes);
         let link = &mut self.links[id];
-        link.live = holding().count();
+        link.live = holding().count() as u32;
         for share in link.shares.iter_mut() {
-            share.earlier = holding().filter(|op| is_older(op.serial, share.serial)).count();
+            share.earlier = holding().filter(|op| is_older(op.serial, share.serial)).count() as u32;
         }
     }
 

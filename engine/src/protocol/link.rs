@@ -95,7 +95,7 @@ pub(super) struct Link {
     /// The holding credit that this side may spend.
     pub(super) credit: usize,
     /// Messages that were accepted before the link was up, and have not had their credit.
-    pub(super) unpaid: usize,
+    pub(super) unpaid: u32,
     pub(super) account: Account,
 
     /// Accepted operations that have not started, in order.
@@ -109,15 +109,15 @@ pub(super) struct Link {
     pub(super) replies: Lazy<VecDeque<Reply>>,
     pub(super) intakes: Lazy<VecDeque<Intake>>,
     /// The peer's bulk accesses that are with the transport.
-    pub(super) serving: usize,
+    pub(super) serving: u32,
     pub(super) landings: Lazy<VecDeque<Landing>>,
     /// The keys whose revocations have not been answered.
     pub(super) revoked: Lazy<Vec<u64>>,
 
     /// Operations that hold up flushes, started accesses, and unanswered pieces of reads.
-    pub(super) live: usize,
-    pub(super) accesses: usize,
-    pub(super) asked: usize,
+    pub(super) live: u32,
+    pub(super) accesses: u32,
+    pub(super) asked: u32,
     /// How far there have been effects, how far the peer has been asked about them, and its answer.
     pub(super) effects: Mark,
     pub(super) probed: Mark,

@@ -91,7 +91,7 @@ pub(crate) struct Protocol {
     /// The last of those to be used.
     last: Option<(Target, LinkId)>,
     tickets: HashMap<Ticket, LinkId>,
-    routes: HashMap<Peer, connect::Route>,
+    routes: HashMap<Peer, Box<connect::Route>>,
     /// The descriptions of recent links, for others to share.
     infos: VecDeque<Arc<LinkInfo>>,
     /// Links that have something to send, and the list's spare.

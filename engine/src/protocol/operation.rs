@@ -376,7 +376,7 @@ impl Protocol {
         if let Task::Access(job) = self.ops[index].task {
             let (Job { window, started, paid, .. }, link) = (&self.jobs[job], &mut self.links[id]);
             let (window, started) = (*window, *started);
-            link.accesses -= usize::from(started);
+            link.accesses -= u32::from(started);
             link.credit = link.credit.saturating_add(if *paid { credit::EVENT } else { 0 });
             self.jobs.discard(job);
             self.leave_window(window, started);

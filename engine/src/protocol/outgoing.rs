@@ -226,7 +226,7 @@ impl Protocol {
             };
             if std::mem::take(paid) {
                 link.credit = link.credit.saturating_add(cost);
-                link.unpaid += usize::from(is_message);
+                link.unpaid += u32::from(is_message);
             }
         }
         link.credit > before

@@ -17,7 +17,8 @@ const FORBIDDEN: Violation = "an access that its window does not allow";
 impl Protocol {
     pub(super) fn check_owed(&self, id: LinkId) -> Result<(), Violation> {
         let link = &self.links[id];
-        let owed = link.replies.len() + link.intakes.len() + link.serving + link.revoked.len();
+        let owed =
+            link.replies.len() + link.intakes.len() + link.serving as usize + link.revoked.len();
         if owed > MOST_OWED { Err("too many requests at once") } else { Ok(()) }
     }
 

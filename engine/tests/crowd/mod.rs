@@ -102,7 +102,7 @@ pub struct Simulated {
 }
 
 impl Simulated {
-    /// All `count` peers dial at the same moment.
+    /// All `count` peers dial the hub at the same moment, as it dials them.
     pub fn over_ud(count: usize, timeout: Duration) -> Self {
         allow_descriptors(count);
         let sim = Simulation::new(1);
@@ -116,6 +116,12 @@ impl Simulated {
         let address = hub.context.endpoint().address();
         peers.iter_mut().enumerate().for_each(|(number, peer)| greet(peer, &address, number));
 
+        // The dearest peer is one that the hub has inserted, and has named without a context.
+        for peer in &peers {
+            let peer = hub.context.endpoint().insert(&peer.endpoint().address()).unwrap();
+            hub.context.start_connect(peer).unwrap();
+        }
+
         let mut ended = 0;
         while ended < 2 * count || hub.answered < count {
             for peer in &mut peers {
@@ -123,6 +129,10 @@ impl Simulated {
                 hub.serve();
             }
             assert!(sim.now() < Duration::from_secs(60), "{ended} operations have ended");
+        }
+        for peer in &mut peers {
+            peer.submit();
+            hub.serve();
         }
         assert_eq!(sim.violations(), [""; 0]);
         Self { hub, peers, hosts, sim }
