@@ -14,17 +14,25 @@ use crate::{Address, Error, Peer, Result};
 /// How the user named a peer.
 #[derive(Clone, PartialEq, Eq)]
 pub(crate) enum Spelling {
-    Address(Address),
-    Host(String),
+    /// In its serialised form, which is the smaller.
+    Address(Box<[u8]>),
+    Host(Box<str>),
 }
 
 #[derive(Clone)]
 pub(crate) struct Entry {
     /// `None` for a peer that connected to us, which is forgotten when it leaves.
-    pub(crate) spelling: Option<Box<Spelling>>,
-    pub(crate) incarnation: Option<u64>,
+    pub(crate) spelling: Option<Spelling>,
+    incarnation: u64,
+    met: bool,
     /// Its links may be RC past the limit.
     pub(crate) reserved: bool,
+}
+
+impl Entry {
+    pub(crate) fn incarnation(&self) -> Option<u64> {
+        self.met.then_some(self.incarnation)
+    }
 }
 
 pub(crate) struct AddressVector {
@@ -50,10 +58,7 @@ impl AddressVector {
             })?;
         self.last_serial = serial.get();
         let peer = Peer { serial, owner: self.owner };
-        self.entries.insert(
-            peer,
-            Entry { spelling: spelling.map(Box::new), incarnation: None, reserved: false },
-        );
+        self.entries.insert(peer, Entry { spelling, incarnation: 0, met: false, reserved: false });
         Ok(peer)
     }
 
@@ -71,14 +76,15 @@ impl AddressVector {
 
     /// Whether any of a peer's handles is reserved.
     pub(crate) fn is_reserved(&self, peer: Peer) -> bool {
-        let handles = self.get(peer).and_then(|entry| entry.incarnation).map(|it| self.handles(it));
+        let handles =
+            self.get(peer).and_then(|entry| entry.incarnation()).map(|it| self.handles(it));
         handles.into_iter().flatten().any(|handle| self.entries[handle].reserved)
     }
 
     pub(crate) fn insert(&mut self, address: &Address) -> Result<Peer> {
         let peer = self.meet(address.incarnation, None)?;
         let entry = self.entries.get_mut(&peer).expect("the peer was just met");
-        entry.spelling = Some(Box::new(Spelling::Address(address.clone())));
+        entry.spelling = Some(Spelling::Address(address.to_bytes().into()));
         Ok(peer)
     }
 
@@ -87,7 +93,7 @@ impl AddressVector {
         if let Some(&peer) = self.unmet.get(&name) {
             return Ok(peer);
         }
-        let peer = self.add(Some(Spelling::Host(name.clone())))?;
+        let peer = self.add(Some(Spelling::Host(name.as_str().into())))?;
         self.unmet.insert(name, peer);
         Ok(peer)
     }
@@ -108,12 +114,13 @@ impl AddressVector {
 
     /// Records whom a handle has turned out to name.
     pub(crate) fn bind(&mut self, peer: Peer, incarnation: u64) {
-        if let Some(entry) = self.entries.get_mut(&peer).filter(|entry| entry.incarnation.is_none())
+        if let Some(entry) =
+            self.entries.get_mut(&peer).filter(|entry| entry.incarnation().is_none())
         {
-            entry.incarnation = Some(incarnation);
+            (entry.incarnation, entry.met) = (incarnation, true);
             self.handles.entry(incarnation).or_default().push(peer);
-            if let Some(Spelling::Host(name)) = entry.spelling.as_deref() {
-                self.unmet.remove(name);
+            if let Some(Spelling::Host(name)) = &entry.spelling {
+                self.unmet.remove(&**name);
             }
         }
     }
@@ -121,13 +128,13 @@ impl AddressVector {
     /// Removes a peer under all of its handles, and returns them.
     pub(crate) fn remove(&mut self, peer: Peer) -> Option<(Option<u64>, Vec<Peer>)> {
         let entry = self.entries.remove(&peer)?;
-        let handles = entry.incarnation.and_then(|incarnation| self.handles.remove(&incarnation));
-        if let (None, Some(Spelling::Host(name))) = (&handles, entry.spelling.as_deref()) {
-            self.unmet.remove(name);
+        let handles = entry.incarnation().and_then(|incarnation| self.handles.remove(&incarnation));
+        if let (None, Some(Spelling::Host(name))) = (&handles, &entry.spelling) {
+            self.unmet.remove(&**name);
         }
         let handles = handles.map_or_else(|| vec![peer], SmallVec::into_vec);
         handles.iter().for_each(|handle| _ = self.entries.remove(handle));
-        Some((entry.incarnation, handles))
+        Some((entry.incarnation(), handles))
     }
 
     /// Forgets an incarnation that has left, unless the user inserted it. Returns whether it did.

@@ -17,10 +17,11 @@ pub(super) struct Choice {
     round: u32,
     pub(super) stale: bool,
     stage: Option<Box<Stage>>,
-    /// Each transport's verdict, once it is in.
+    /// The verdict on verbs, once it is in.
     pub(super) verbs: Option<Result<Route, Box<str>>>,
-    /// It holds only the peer's obstacle, and that only if we have none.
-    pub(super) tcp: Option<Result<(), Box<str>>>,
+    /// Whether the peer has named its transports, and why it has no TCP, if we have.
+    pub(super) heard: bool,
+    pub(super) no_tcp: Option<Box<str>>,
     /// The transport that the log last named.
     pub(super) logged: Option<Transport>,
 }
@@ -64,9 +65,9 @@ impl<N: Network> Control<N> {
     /// Starts a new round if the verdict may be out of date. Returns whether it did.
     pub(super) fn choose_again(&mut self, incarnation: u64) -> bool {
         let has_device = self.shared.device.is_ok();
-        let Choice { round, stale, verbs, tcp, .. } = self.choice(incarnation);
+        let Choice { round, stale, verbs, heard, .. } = self.choice(incarnation);
         let (again, round) =
-            (*stale && has_device && verbs.is_some() && tcp.is_some(), round.wrapping_add(1));
+            (*stale && has_device && verbs.is_some() && *heard, round.wrapping_add(1));
         if again {
             self.offer_transports(incarnation, round);
         }
@@ -102,9 +103,8 @@ impl<N: Network> Control<N> {
         let source =
             self.network.local_address(self.sessions[&incarnation].conn()).map(|it| it.ip());
         let choice = self.choice(incarnation);
-        let tcp =
-            tcp.or_else(|reason| if has_tcp { Err(on_the_peer(reason).into()) } else { Ok(()) });
-        if round != choice.round || choice.tcp.replace(tcp).is_some() {
+        choice.no_tcp = tcp.err().filter(|_| has_tcp).map(|reason| on_the_peer(reason).into());
+        if round != choice.round || std::mem::replace(&mut choice.heard, true) {
             return Err("it has started a new session".to_owned());
         }
         match (choice.stage.take().map(|stage| *stage), verbs) {

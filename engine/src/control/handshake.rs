@@ -13,9 +13,9 @@ use sha2::Sha256;
 use super::lanes::Joining;
 use super::message::{self, Introduction, Mac, Message, Nonce, Reason};
 use super::{Conn, ConnId, Control, Network, Role};
-use crate::Peer;
-use crate::address_vector::{Entry, Spelling};
+use crate::address_vector::Spelling;
 use crate::mailbox::{Mail, lock};
+use crate::{Address, Peer};
 
 /// How long one address is tried alone before the next is tried too.
 const STAGGER: Duration = Duration::from_millis(200);
@@ -99,12 +99,14 @@ impl<N: Network> Control<N> {
     /// Finds out who `peer` is, and tells the context.
     pub(super) fn resolve(&mut self, context: u16, peer: Peer) {
         let entry = lock(&self.shared.peers).get(peer).cloned();
-        if let Some(incarnation) = entry.as_ref().and_then(|entry| entry.incarnation)
+        if let Some(incarnation) = entry.as_ref().and_then(|entry| entry.incarnation())
             && self.sessions.contains_key(&incarnation)
         {
             return self.introduce(incarnation, peer, context);
         }
-        let Some(Entry { spelling: Some(spelling), incarnation, .. }) = entry else {
+        let Some((incarnation, spelling)) =
+            entry.and_then(|it| Some((it.incarnation(), it.spelling?)))
+        else {
             let cause = format!("{peer} has left, or was removed");
             return self.tell(context, Mail::PeerLost { peer, cause, forgotten: true });
         };
@@ -112,14 +114,15 @@ impl<N: Network> Control<N> {
             dial.askers.insert(context);
             return;
         }
-        let (name, secret, addresses) = match *spelling {
-            Spelling::Address(address) => {
+        let (name, secret, addresses) = match spelling {
+            Spelling::Address(bytes) => {
+                let address = Address::from_bytes(&bytes).expect("it was made from one");
                 let all = address.candidates(self.shared.namespace);
                 (all[0].to_string(), Some(address.secret), Some(all))
             }
             Spelling::Host(name) => {
                 let literal = name.parse().ok().map(|address| vec![address]);
-                (name, None, literal)
+                (name.into(), None, literal)
             }
         };
 
@@ -211,7 +214,7 @@ impl<N: Network> Control<N> {
     fn dial_failed(&mut self, peer: Peer, reason: &str) {
         let Some(dial) = self.end_dial(peer) else { return };
         self.abandon(&dial.conns);
-        let incarnation = lock(&self.shared.peers).get(peer).and_then(|entry| entry.incarnation);
+        let incarnation = lock(&self.shared.peers).get(peer).and_then(|entry| entry.incarnation());
         let cause = format!("cannot connect to {peer} ({}): {reason}", dial.name);
         for context in dial.askers {
             // It may have dialled us meanwhile.

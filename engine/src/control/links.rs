@@ -82,7 +82,7 @@ impl<N: Network> Control<N> {
 
     pub(super) fn want_link(&mut self, context: u16, identity: Peer, remote: u16) {
         let incarnation =
-            lock(&self.shared.peers).get(identity).and_then(|entry| entry.incarnation);
+            lock(&self.shared.peers).get(identity).and_then(|entry| entry.incarnation());
         let Some(incarnation) = incarnation.filter(|it| self.sessions.contains_key(it)) else {
             let refused =
                 Mail::LinkRefused { identity, remote, reason: "the peer is lost".to_owned() };

@@ -26,21 +26,21 @@ impl<N: Network> Control<N> {
             return Ok(());
         }
         let (session, index) = (&self.sessions[&incarnation], usize::from(local));
-        let (route, tcp) = match (&session.choice.verbs, &session.choice.tcp, &self.contexts[index])
-        {
-            (.., ContextState::Closed) => return Err(CONTEXT_CLOSED.to_owned()),
-            // Its windows' keys exist only once it is open, so this key is stale.
-            (.., ContextState::Unopened) if index == self.shared.settings.context_count() => {
-                return Err(
-                    "there is no background context, so the window's key is stale".to_owned()
-                );
-            }
-            (Some(route), Some(tcp), ContextState::Open(_)) => (
-                route.clone().map_err(String::from),
-                self.shared.tcp.clone().and(tcp.clone().map_err(String::from)),
-            ),
-            _ => return Ok(()),
-        };
+        let (route, tcp) =
+            match (&session.choice.verbs, session.choice.heard, &self.contexts[index]) {
+                (.., ContextState::Closed) => return Err(CONTEXT_CLOSED.to_owned()),
+                // Its windows' keys exist only once it is open, so this key is stale.
+                (.., ContextState::Unopened) if index == self.shared.settings.context_count() => {
+                    return Err(
+                        "there is no background context, so the window's key is stale".to_owned()
+                    );
+                }
+                (Some(route), true, ContextState::Open(_)) => {
+                    let tcp = session.choice.no_tcp.clone().map_or(Ok(()), |it| Err(it.into()));
+                    (route.clone().map_err(String::from), self.shared.tcp.clone().and(tcp))
+                }
+                _ => return Ok(()),
+            };
         let desk = &self.shared.desks[index];
         if desk.mail.len() > MAX_UNREAD {
             return Err("the context has not polled for a long time".to_owned());

@@ -94,7 +94,7 @@ impl Protocol {
             _ if op.awaits == Awaits::Match || (sends && !op.holds_flushes) => {
                 format!("no receive of {name} has taken the message")
             }
-            _ if link.stall.as_ref().is_some_and(Stall::is_despite_polls) => {
+            _ if link.stall.as_deref().is_some_and(Stall::is_despite_polls) => {
                 format!("{name} polls, but nothing is getting through; check the path")
             }
             _ => format!("{name} has not answered; is its context polling?"),

@@ -128,7 +128,7 @@ pub(super) struct Link {
     pub(super) watched: u32,
     /// The sweeps in a row that have found it silent.
     pub(super) silent_sweeps: u8,
-    pub(super) stall: Option<Stall>,
+    pub(super) stall: Option<Box<Stall>>,
     /// The other end can receive.
     pub(super) ready: bool,
     pub(super) closing: Option<Closing>,

@@ -225,8 +225,9 @@ impl Protocol {
         }
         let (ours, theirs) = (self.desk.polls.load(Relaxed), self.polls_of(self.links[id].target));
         let limit_ms = self.timeout_ms() * 3 / 4;
-        let begin =
-            || Stall { lasted_ms: 0, ours: Polls::since(ours), theirs: Polls::since(theirs) };
+        let begin = || {
+            Box::new(Stall { lasted_ms: 0, ours: Polls::since(ours), theirs: Polls::since(theirs) })
+        };
         let stall = self.links[id].stall.get_or_insert_with(begin);
         stall.lasted_ms += self.watch.span_ms;
         // Until we have polled enough, the answer may be waiting here behind other traffic.

@@ -1,8 +1,9 @@
 //! Where datagrams go: what a port tells its peers, and the address handles that reach them.
 
+use std::hash::BuildHasher;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use serde::{Deserialize, Serialize};
 
 use crate::error::created;
@@ -64,7 +65,8 @@ impl UdAddress {
     }
 
     pub(super) fn along(device: &Arc<Device>, path: Path, number: u32) -> Result<Self, Error> {
-        let known = device.address_handles.lock().get(&path).and_then(Weak::upgrade);
+        let known = device.address_handles.lock().get(&path.key()).and_then(Weak::upgrade);
+        let known = known.filter(|handle| handle.path == path);
         let handle = known.map_or_else(|| AddressHandle::new(device, path), Ok)?;
         Ok(Self(Arc::new(Target { handle, number: number & NUMBER_MASK })))
     }
@@ -77,12 +79,18 @@ pub(super) struct Path {
     pub(super) gids: Option<(u8, [u8; 16], [u8; 16])>,
 }
 
-/// A device's live address handles, one for each path.
+impl Path {
+    fn key(&self) -> u64 {
+        FxBuildHasher.hash_one(self)
+    }
+}
+
+/// A device's live address handles, by the hash of their path. Paths that collide only share less.
 #[derive(Default)]
-pub(crate) struct AddressHandles(Mutex<FxHashMap<Path, Weak<AddressHandle>>>);
+pub(crate) struct AddressHandles(Mutex<FxHashMap<u64, Weak<AddressHandle>>>);
 
 impl AddressHandles {
-    fn lock(&self) -> MutexGuard<'_, FxHashMap<Path, Weak<AddressHandle>>> {
+    fn lock(&self) -> MutexGuard<'_, FxHashMap<u64, Weak<AddressHandle>>> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -117,7 +125,7 @@ impl AddressHandle {
         let raw = created(unsafe { (device.library().ibv_create_ah)(device.pd, &mut attr) })
             .map_err(device.handle.failed("make an address handle"))?;
         let handle = Arc::new(Self { raw, device: Arc::clone(device), path });
-        device.address_handles.lock().insert(path, Arc::downgrade(&handle));
+        device.address_handles.lock().insert(path.key(), Arc::downgrade(&handle));
         Ok(handle)
     }
 }
@@ -128,8 +136,8 @@ impl Drop for AddressHandle {
         unsafe { (self.device.library().ibv_destroy_ah)(self.raw) };
         let mut handles = self.device.address_handles.lock();
         // A newer handle may have taken the entry.
-        if handles.get(&self.path).is_some_and(|entry| entry.strong_count() == 0) {
-            handles.remove(&self.path);
+        if handles.get(&self.path.key()).is_some_and(|entry| entry.strong_count() == 0) {
+            handles.remove(&self.path.key());
         }
     }
 }
