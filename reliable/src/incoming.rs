@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use weftline_transport::{Inbox, LinkId, Outcome, Sink, Work, racy_copy};
 
-use crate::WINDOW;
+use crate::{WINDOW, WORK_PLACES};
 
 /// The most packets that all of a context's links hold. Past it they are dropped, and sent again.
 const MOST_HELD: usize = 4096;
@@ -18,8 +18,6 @@ pub(crate) struct Shelf {
     in_use: usize,
     /// The fewest that have been spare since the last trimming.
     unneeded: usize,
-    /// The longest packet so far. Buffers are made this long, so that they need not grow one by one.
-    longest: usize,
 }
 
 impl Shelf {
@@ -27,8 +25,7 @@ impl Shelf {
         self.in_use = Some(self.in_use + 1).filter(|&count| count <= MOST_HELD)?;
         let mut copy = self.spare.pop().unwrap_or_default();
         self.unneeded = self.unneeded.min(self.spare.len());
-        self.longest = self.longest.max(bytes.len());
-        copy.reserve_exact(self.longest);
+        copy.reserve_exact(bytes.len());
         copy.extend_from_slice(bytes);
         Some(copy)
     }
@@ -37,6 +34,13 @@ impl Shelf {
         bytes.clear();
         self.in_use -= 1;
         self.spare.push(bytes);
+    }
+
+    /// Makes the buffers that it keeps, for packets of `len` bytes.
+    pub(crate) fn furnish(&mut self, len: usize) {
+        self.spare.resize_with(self.spare.len().max(BUFFERS_KEPT), Vec::new);
+        self.spare.reserve(self.in_use);
+        self.spare.iter_mut().for_each(|bytes| bytes.reserve_exact(len));
     }
 
     /// Frees the buffers that have lain unused since the last call.
@@ -55,6 +59,11 @@ pub(crate) struct Incoming {
 }
 
 impl Incoming {
+    pub(crate) fn furnish(&mut self) {
+        self.held.reserve_exact(WINDOW);
+        self.pulls.reserve_exact(WORK_PLACES);
+    }
+
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.held.is_empty() && self.inbox.is_empty() && self.pulls.is_empty()

@@ -14,12 +14,16 @@ mod links;
 mod outgoing;
 mod pace;
 mod packet;
+mod supplies;
 
 pub use link::Path;
 pub use links::Reliable;
 
 /// The most packets that a link has between its oldest unacknowledged one and its newest.
 const WINDOW: usize = 256;
+
+/// The pushes, and the pulls, that a furnished room has places for. More make it grow.
+const WORK_PLACES: usize = 64;
 
 /// Microseconds on the sink's clock. Zero stands for a time that has not been read yet.
 type Micros = u64;

@@ -3,10 +3,10 @@
 use weftline_transport::frame::COUNT_START;
 use weftline_transport::{Flow, LinkId, Port, Sink};
 
-use crate::incoming::{Incoming, Shelf};
-use crate::outgoing::Outgoing;
+use crate::incoming::Incoming;
 use crate::pace::Pace;
 use crate::packet::{ACK_HEADER_LEN, DATA_HEADER_LEN, Data, Header, Receipt};
+use crate::supplies::{Room, Supplies};
 use crate::{Micros, WINDOW, is_after};
 
 /// The protocol posts a pull in the poll that delivers its frame, so this is ample.
@@ -15,8 +15,6 @@ const MOST_POLLS_WAITING: u8 = 16;
 const FEWEST_TRIES: u8 = 16;
 /// How often a link that is about to go repeats its last ack, since the peer cannot ask for it again.
 const LAST_ACKS: u8 = 6;
-/// How many spare rooms a context keeps for good.
-const ROOMS_KEPT: usize = 16;
 
 /// The way to a link's other end.
 pub struct Path<A> {
@@ -28,42 +26,6 @@ pub struct Path<A> {
     pub mtu: usize,
     /// How many datagrams the other end's port can hold.
     pub receives: usize,
-}
-
-#[derive(Default)]
-pub(crate) struct Room {
-    pub(crate) outgoing: Outgoing,
-    pub(crate) incoming: Incoming,
-}
-
-/// The memory that a context's links borrow while they are busy.
-#[derive(Default)]
-pub(crate) struct Supplies {
-    #[expect(clippy::vec_box, reason = "links take and return the boxes themselves")]
-    rooms: Vec<Box<Room>>,
-    shelf: Shelf,
-    /// The fewest rooms that have been spare since the last trimming, and the calls since then.
-    unneeded: usize,
-    calls: usize,
-}
-
-impl Supplies {
-    /// Frees what a burst has left, once it has lain unused for a call from each of the `links`.
-    pub(crate) fn trim(&mut self, links: usize) {
-        self.calls += 1;
-        if self.calls >= links {
-            self.rooms.truncate((self.rooms.len() - self.unneeded).max(ROOMS_KEPT));
-            (self.unneeded, self.calls) = (self.rooms.len(), 0);
-            self.shelf.trim();
-        }
-    }
-
-    #[inline]
-    fn take_room(&mut self) -> Box<Room> {
-        let room = self.rooms.pop().unwrap_or_default();
-        self.unneeded = self.unneeded.min(self.rooms.len());
-        room
-    }
 }
 
 pub(crate) struct Link<A> {
@@ -127,7 +89,7 @@ impl<A> Link<A> {
 
     #[inline]
     pub(crate) fn room(&mut self, supplies: &mut Supplies) -> &mut Room {
-        self.room.get_or_insert_with(|| supplies.take_room())
+        self.room.get_or_insert_with(|| supplies.take_room(self.payload_len))
     }
 
     /// Gives its room back, if nothing is in it.
@@ -135,7 +97,7 @@ impl<A> Link<A> {
     pub(crate) fn tidy(&mut self, supplies: &mut Supplies) {
         if let Some(room) = self.room.take_if(|it| it.outgoing.is_empty() && it.incoming.is_empty())
         {
-            supplies.rooms.push(room);
+            supplies.put_back(room);
         }
     }
 
@@ -309,6 +271,7 @@ impl<A> Link<A> {
     /// Reports what was left in it, and its end.
     pub(crate) fn report_end(self, id: LinkId, supplies: &mut Supplies, sink: &mut impl Sink) -> A {
         if let Some(room) = self.room {
+            supplies.write_off(&room);
             room.incoming.fail(&mut supplies.shelf, sink);
             room.outgoing.fail(sink);
         }

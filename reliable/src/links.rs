@@ -8,8 +8,9 @@ use foldhash::HashMap;
 use weftline_transport::{Action, Flow, LinkId, Port, Reach, Sink, Transport, Work};
 
 use crate::Micros;
-use crate::link::{Link, Path, Supplies};
+use crate::link::{Link, Path};
 use crate::packet::Header;
+use crate::supplies::Supplies;
 
 /// While packets keep coming, the clock is read only once in this many polls.
 const POLLS_A_READING: u8 = 8;

@@ -10,7 +10,7 @@ use weftline_transport::{Outcome, Sink, Work, racy_copy};
 
 use crate::pace::Pace;
 use crate::packet::Receipt;
-use crate::{Micros, WINDOW, is_after};
+use crate::{Micros, WINDOW, WORK_PLACES, is_after};
 
 const MOST_BYTES: usize = 64 * 1024;
 
@@ -75,6 +75,13 @@ pub(crate) struct News {
 }
 
 impl Outgoing {
+    pub(crate) fn furnish(&mut self) {
+        // Spent bytes are moved out before they outnumber the others.
+        self.bytes.reserve_exact((2 * MOST_BYTES).saturating_sub(self.bytes.len()));
+        self.flights.reserve_exact(WINDOW);
+        self.pushes.reserve_exact(WORK_PLACES);
+    }
+
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
         self.flights.is_empty() && self.pushes.is_empty() && self.cut == self.end()
