@@ -18,14 +18,19 @@ pub(crate) struct Shelf {
     in_use: usize,
     /// The fewest that have been spare since the last trimming.
     unneeded: usize,
+    /// How long to make its buffers, or zero until it is furnished.
+    stock_len: usize,
 }
 
 impl Shelf {
     fn copy(&mut self, bytes: &[u8]) -> Option<Vec<u8>> {
+        if self.stock_len > 0 && self.in_use + self.spare.len() == 0 {
+            self.stock();
+        }
         self.in_use = Some(self.in_use + 1).filter(|&count| count <= MOST_HELD)?;
         let mut copy = self.spare.pop().unwrap_or_default();
         self.unneeded = self.unneeded.min(self.spare.len());
-        copy.reserve_exact(bytes.len());
+        copy.reserve_exact(bytes.len().max(self.stock_len));
         copy.extend_from_slice(bytes);
         Some(copy)
     }
@@ -36,11 +41,19 @@ impl Shelf {
         self.spare.push(bytes);
     }
 
-    /// Makes the buffers that it keeps, for packets of `len` bytes.
+    /// Makes the buffers that it keeps, for packets of `len` bytes, as soon as it has needed any.
     pub(crate) fn furnish(&mut self, len: usize) {
+        self.stock_len = self.stock_len.max(len);
+        if self.in_use + self.spare.len() > 0 {
+            self.stock();
+        }
+    }
+
+    #[cold]
+    fn stock(&mut self) {
         self.spare.resize_with(self.spare.len().max(BUFFERS_KEPT), Vec::new);
         self.spare.reserve(self.in_use);
-        self.spare.iter_mut().for_each(|bytes| bytes.reserve_exact(len));
+        self.spare.iter_mut().for_each(|bytes| bytes.reserve_exact(self.stock_len));
     }
 
     /// Frees the buffers that have lain unused since the last call.
@@ -60,7 +73,7 @@ pub(crate) struct Incoming {
 
 impl Incoming {
     pub(crate) fn furnish(&mut self) {
-        self.held.reserve_exact(WINDOW);
+        self.held.reserve_exact(WINDOW - self.held.len());
         self.pulls.reserve_exact(WORK_PLACES);
     }
 

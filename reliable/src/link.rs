@@ -89,7 +89,7 @@ impl<A> Link<A> {
 
     #[inline]
     pub(crate) fn room(&mut self, supplies: &mut Supplies) -> &mut Room {
-        self.room.get_or_insert_with(|| supplies.take_room(self.payload_len))
+        supplies.lend(&mut self.room, self.payload_len)
     }
 
     /// Gives its room back, if nothing is in it.

@@ -78,7 +78,7 @@ impl Outgoing {
     pub(crate) fn furnish(&mut self) {
         // Spent bytes are moved out before they outnumber the others.
         self.bytes.reserve_exact((2 * MOST_BYTES).saturating_sub(self.bytes.len()));
-        self.flights.reserve_exact(WINDOW);
+        self.flights.reserve_exact(WINDOW - self.flights.len());
         self.pushes.reserve_exact(WORK_PLACES);
     }
 

@@ -1,6 +1,6 @@
 //! The memory that a context's links borrow while they are busy.
 //!
-//! A new room holds nothing, and grows with its traffic. A few that are borrowed again and again are
+//! A new room holds nothing, and grows with its traffic. A few that are used again and again are
 //! *furnished* with all that a link can need, so that steady traffic never allocates, whatever its timing.
 
 use crate::incoming::{Incoming, Shelf};
@@ -8,13 +8,13 @@ use crate::outgoing::Outgoing;
 
 /// How many spare rooms a context keeps while it has links, and the most that it furnishes.
 const ROOMS_KEPT: usize = 16;
-const LOANS_TO_FURNISH: u8 = 16;
+const USES_TO_FURNISH: u8 = 16;
 
 #[derive(Default)]
 pub(crate) struct Room {
     pub(crate) outgoing: Outgoing,
     pub(crate) incoming: Incoming,
-    loans: u8,
+    uses: u8,
     is_furnished: bool,
 }
 
@@ -43,22 +43,30 @@ impl Supplies {
         }
     }
 
-    /// A room for a link whose packets carry up to `payload_len` bytes.
+    /// The room in `place`, which is lent one if it is empty. Its packets carry up to `payload_len` bytes.
     #[inline]
-    pub(crate) fn take_room(&mut self, payload_len: u16) -> Box<Room> {
-        let mut room = self.rooms.pop().unwrap_or_default();
-        self.unneeded = self.unneeded.min(self.rooms.len());
-        room.loans = room.loans.wrapping_add(1);
-        if room.loans == LOANS_TO_FURNISH {
-            self.furnish(&mut room, payload_len);
+    pub(crate) fn lend<'a>(
+        &mut self,
+        place: &'a mut Option<Box<Room>>,
+        payload_len: u16,
+    ) -> &'a mut Room {
+        let room = place.get_or_insert_with(|| {
+            let room = self.rooms.pop().unwrap_or_default();
+            self.unneeded = self.unneeded.min(self.rooms.len());
+            room
+        });
+        room.uses = room.uses.wrapping_add(1);
+        if room.uses == USES_TO_FURNISH && !room.is_furnished {
+            self.furnish(room, payload_len);
         }
         room
     }
 
     #[cold]
     fn furnish(&mut self, room: &mut Room, payload_len: u16) {
-        if !room.is_furnished && self.furnished < ROOMS_KEPT {
+        if self.furnished < ROOMS_KEPT {
             (room.is_furnished, self.furnished) = (true, self.furnished + 1);
+            self.rooms.reserve(ROOMS_KEPT);
             room.outgoing.furnish();
             room.incoming.furnish();
             self.shelf.furnish(payload_len.into());
@@ -83,10 +91,11 @@ mod tests {
     #[test]
     fn a_crowd_furnishes_only_the_rooms_that_outlast_it() {
         let mut supplies = Supplies::default();
-        for _ in 0..2 * LOANS_TO_FURNISH {
-            let rooms: Vec<_> = (0..100).map(|_| supplies.take_room(100)).collect();
-            rooms.into_iter().for_each(|room| supplies.put_back(room));
+        let mut places: Vec<_> = (0..100).map(|_| None).collect();
+        for _ in 0..USES_TO_FURNISH {
+            places.iter_mut().for_each(|place| _ = supplies.lend(place, 100));
         }
+        places.into_iter().flatten().for_each(|room| supplies.put_back(room));
         let furnished = |it: &Supplies| it.rooms.iter().filter(|room| room.is_furnished).count();
         assert_eq!((supplies.rooms.len(), furnished(&supplies)), (100, ROOMS_KEPT));
         (0..2).for_each(|_| supplies.trim(1));
