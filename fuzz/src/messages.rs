@@ -22,7 +22,7 @@ pub(crate) const KINDS: &[&str] = &[
     "s",
     "tf",
     "*u",
-    "o!A!.",
+    "uo!A!.",
     "Q",
     "",
     "!.",
@@ -106,7 +106,7 @@ impl Writer<'_, '_> {
         let input = &mut *self.input;
         let number = match letter {
             // An introduction, a proof, a port's paths, one of its GIDs and a queue pair.
-            'M' => return self.fields("wccpu"),
+            'M' => return self.fields("wccpu?u"),
             'P' => return self.fields("gg"),
             'A' => return self.fields("*Gpmff"),
             'G' => return self.fields("beg"),

@@ -83,9 +83,10 @@ impl<N: Network> Control<N> {
         choice.stage = paths.clone().ok().map(|paths| Box::new(Stage::Told(paths)));
         choice.verbs = paths.clone().err().map(|reason| Err(reason.into()));
         let tcp = self.shared.tcp.clone().map_err(Reason::new);
+        let session = self.sessions[&incarnation].number;
         self.say(
             incarnation,
-            &Message::Transports { round, verbs: paths.map_err(Reason::new), tcp },
+            &Message::Transports { session, round, verbs: paths.map_err(Reason::new), tcp },
         );
     }
 

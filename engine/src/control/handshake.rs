@@ -85,7 +85,7 @@ impl Transcript {
 }
 
 impl<N: Network> Control<N> {
-    fn introduction(&self) -> Introduction {
+    fn introduction(&self, to: u64) -> Introduction {
         let (settings, address) = (&self.shared.settings, &self.shared.address);
         Introduction {
             incarnation: address.incarnation,
@@ -93,6 +93,7 @@ impl<N: Network> Control<N> {
             rx_contexts: settings.rx_contexts as u16,
             port: address.port,
             timeout_ms: settings.timeout.as_millis() as u32,
+            stranger_since: Some(self.last_session).filter(|_| !self.sessions.contains_key(&to)),
         }
     }
 
@@ -235,7 +236,7 @@ impl<N: Network> Control<N> {
 
     /// Handles what a listener says to us.
     pub(super) fn on_answer(&mut self, id: ConnId, message: Message) -> Result<(), String> {
-        let (me, shared) = (self.introduction(), self.shared.clone());
+        let shared = self.shared.clone();
         let conn = self.conns.get_mut(id).expect("it has just spoken");
         let Role::Dialling(attempt) = &mut conn.role else { unreachable!("it is ours") };
         let (peer, key) = (attempt.peer, shared.settings.job_key.as_deref());
@@ -248,7 +249,7 @@ impl<N: Network> Control<N> {
                 }
                 let transcript = Transcript {
                     nonces: [attempt.nonce, nonce],
-                    incarnations: [me.incarnation, incarnation],
+                    incarnations: [shared.address.incarnation, incarnation],
                 };
                 attempt.transcript = Some(transcript);
                 let by_secret = dial.secret.map(|secret| transcript.prove("dial", &secret));
@@ -259,6 +260,7 @@ impl<N: Network> Control<N> {
                 let mut others = std::mem::replace(&mut dial.conns, vec![id]);
                 others.retain(|&other| other != id);
                 self.abandon(&others);
+                let me = self.introduction(incarnation);
                 self.send(id, &Message::Proof { me, by_secret, by_key });
                 Ok(())
             }
@@ -273,6 +275,7 @@ impl<N: Network> Control<N> {
                     );
                 }
                 let (remote, name) = (attempt.remote, dial.name.clone());
+                self.end_forsaken_session(&them);
                 lock(&shared.peers).bind(peer, them.incarnation);
                 self.join(id, them, Some(remote), &name)?;
                 for context in self.end_dial(peer).map(|dial| dial.askers).unwrap_or_default() {
@@ -320,7 +323,7 @@ impl<N: Network> Control<N> {
 
     /// Handles what a dialler says to us.
     pub(super) fn on_greeting(&mut self, id: ConnId, message: Message) -> Result<(), String> {
-        let (me, spent) = (self.introduction(), self.is_spent());
+        let (incarnation, spent) = (self.shared.address.incarnation, self.is_spent());
         let conn = self.conns.get_mut(id).expect("it has just spoken");
         let Role::Greeting(greeting) = &mut conn.role else { unreachable!("it is a stranger's") };
         let remote = greeting.remote;
@@ -330,14 +333,16 @@ impl<N: Network> Control<N> {
                 let nonce = self.shared.platform.random();
                 greeting.nonces = Some([theirs, nonce]);
                 self.network.send(id, &message::preamble());
-                self.send(id, &Message::Challenge { nonce, incarnation: me.incarnation });
+                self.send(id, &Message::Challenge { nonce, incarnation });
                 return Ok(());
             }
             (Message::Proof { me: them, by_secret, by_key }, Some(nonces)) => {
                 let name = SocketAddr::new(remote.ip(), them.port);
                 let transcript =
-                    Transcript { nonces, incarnations: [them.incarnation, me.incarnation] };
+                    Transcript { nonces, incarnations: [them.incarnation, incarnation] };
                 let proof = self.admit(&transcript, by_secret, by_key)?;
+                self.end_forsaken_session(&them);
+                let me = self.introduction(them.incarnation);
                 lock(&self.shared.peers)
                     .meet(them.incarnation, Some(name))
                     .map_err(|it| it.to_string())?;

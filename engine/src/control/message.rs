@@ -52,6 +52,8 @@ pub(super) struct Introduction {
     pub(super) rx_contexts: u16,
     pub(super) port: u16,
     pub(super) timeout_ms: u32,
+    /// Unless it has a session with the receiver, the number of its newest session with anyone.
+    pub(super) stranger_since: Option<u32>,
 }
 
 /// One end's part of a link.
@@ -102,6 +104,8 @@ pub(super) enum Message {
     },
     /// Starts a round of choosing, or answers one.
     Transports {
+        /// The sender numbers its sessions.
+        session: u32,
         round: u32,
         verbs: Result<Paths, Reason>,
         tcp: Result<(), Reason>,

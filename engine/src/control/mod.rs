@@ -101,6 +101,7 @@ struct Control<N> {
     dials: BTreeMap<Peer, handshake::Dial>,
     dial_turns: Pacer<Peer>,
     sessions: BTreeMap<u64, Box<session::Session>>,
+    last_session: u32,
     /// When to look at each session next.
     pulses: BTreeSet<(liveness::Nanos, u64)>,
     probe_turns: Pacer<u64>,
@@ -129,6 +130,7 @@ impl<N: Network> Control<N> {
             dials: BTreeMap::new(),
             dial_turns: Pacer::new(),
             sessions: BTreeMap::new(),
+            last_session: 0,
             pulses: BTreeSet::new(),
             probe_turns: Pacer::new(),
             probing: BTreeSet::new(),

@@ -42,6 +42,9 @@ pub(super) struct Session {
     /// The contexts that know of it, in order.
     audience: SmallVec<[u16; 8]>,
     pub(super) pulse: Pulse,
+    /// Our number for it, and the peer's once it has named its transports.
+    pub(super) number: u32,
+    their_number: Option<u32>,
 }
 
 impl Session {
@@ -100,6 +103,17 @@ impl<N: Network> Control<N> {
         self.sessions.get_mut(&incarnation).expect("the session is open")
     }
 
+    /// A peer's new connection can overtake its goodbye on the old one. It must not join that session.
+    pub(super) fn end_forsaken_session(&mut self, them: &Introduction) {
+        let theirs = self.sessions.get(&them.incarnation).and_then(|session| session.their_number);
+        if theirs
+            .zip(them.stranger_since)
+            .is_some_and(|(number, since)| since.wrapping_sub(number) as i32 >= 0)
+        {
+            self.end_session(them.incarnation, "it has started a new session");
+        }
+    }
+
     /// Makes an admitted connection part of its peer's session, which may be new.
     pub(super) fn join(
         &mut self,
@@ -119,6 +133,7 @@ impl<N: Network> Control<N> {
         let identity =
             lock(&self.shared.peers).meet(incarnation, None).map_err(|error| error.to_string())?;
         self.conns.get_mut(id).expect("it has just spoken").role = Role::Session(incarnation);
+        self.last_session = self.last_session.wrapping_add((conns == 0).into());
         let session = self.sessions.entry(incarnation).or_insert_with(|| {
             Box::new(Session {
                 known: Arc::new(Acquaintance {
@@ -135,6 +150,8 @@ impl<N: Network> Control<N> {
                 wrecks: Lazy::default(),
                 audience: SmallVec::new(),
                 pulse: Pulse::new(self.now, them.timeout_ms),
+                number: self.last_session,
+                their_number: None,
             })
         });
         session.conns.push(id);
@@ -202,7 +219,8 @@ impl<N: Network> Control<N> {
                 }
             }
             Message::Goodbye(reason) => return Err(reason.0),
-            Message::Transports { round, verbs, tcp } => {
+            Message::Transports { session: number, round, verbs, tcp } => {
+                session.their_number = Some(number);
                 self.on_transports(incarnation, round, verbs, tcp)?
             }
             Message::Probe(offer) => self.on_probe(incarnation, &offer),

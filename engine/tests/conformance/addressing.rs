@@ -236,3 +236,21 @@ fn a_listener_that_is_not_an_endpoint_is_named(fabric: Fabric) {
         assert!(!error.to_string().contains(char::is_control));
     }
 }
+
+/// In about one run in four, the new connection overtakes the goodbye on the old one.
+#[test]
+fn a_peer_that_is_inserted_again_at_once_gets_the_next_message_whatever_the_delays() {
+    for seed in 0..40 {
+        let sim = sim::Simulation::new(seed);
+        let [a, b] = [A, B].map(|_| sim.host().open(Endpoint::builder()).unwrap());
+        let mut all = open_all(&[&a, &b]);
+        for round in 0..4 {
+            let peer = a.insert(&b.address()).unwrap();
+            let send = all[A].send(peer, vec![round]).post().unwrap();
+            all.finish(A, send);
+            let recv = all[B].recv(Filter::untagged(), vec![0]).post().unwrap();
+            assert_eq!(all.finish(B, recv).data(), [round]);
+            a.remove(peer).unwrap();
+        }
+    }
+}
