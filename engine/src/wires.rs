@@ -188,6 +188,11 @@ impl Wires {
         self.device.as_ref()
     }
 
+    /// The device to register memory with. Without RC the CPU copies every byte, so none is locked.
+    pub(crate) fn registrar(&self) -> Option<&Arc<Device>> {
+        self.device.as_ref().filter(|_| self.rc.is_some())
+    }
+
     pub(crate) fn attach(&mut self, id: LinkId, connection: Connection) -> Wire {
         let carrier = match (connection, &mut self.tcp, &mut self.rc) {
             #[cfg(feature = "sim")]

@@ -109,7 +109,7 @@ fn assert_verbs_blames_the_lock_limit(fabric: Fabric, refuse: impl Fn()) {
     let link = mixed.link_up(A, mixed.to_b).unwrap();
     assert_eq!(link.transport, Transport::Tcp);
     assert_blames_the_lock_limit(&link.passed_over[0].1);
-    mixed.assert_carries(LONG);
+    assert_works(&mut mixed);
     drop(mixed);
 
     let mut required = Pair::new(fabric);

@@ -96,7 +96,7 @@ impl Context {
     /// Makes `count` zeroed buffers of `len` bytes, on this context's node and registered with the
     /// NIC. Every context of the endpoint can use them at full speed.
     pub fn pool(&self, count: usize, len: usize) -> Result<Pool> {
-        Pool::new(count, len, self.node, self.wires.device())
+        Pool::new(count, len, self.node, self.wires.registrar())
     }
 
     /// Makes one such buffer. It is slow, so keep the buffer.

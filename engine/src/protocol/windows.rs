@@ -104,12 +104,9 @@ impl Served {
         Ok(())
     }
 
-    fn add_region(
-        &mut self,
-        offset: u64,
-        memory: Memory,
-        device: Option<&Arc<Device>>,
-    ) -> Result<()> {
+    fn add_region(&mut self, offset: u64, memory: Memory, wires: &Wires) -> Result<()> {
+        let is_nics = self.options.domain == AtomicDomain::Nic;
+        let device = if is_nics { wires.device() } else { wires.registrar() };
         let region =
             Exposed::new(offset, memory, self.options.rights, self.options.domain, device)?;
         self.regions
@@ -160,7 +157,7 @@ impl Protocol {
         };
         served.resize_counters(options.counters, wires.device())?;
         if let Some(memory) = &memory {
-            served.add_region(0, memory.clone(), wires.device())?;
+            served.add_region(0, memory.clone(), wires)?;
         }
         let secret = u64::from_le_bytes(self.shared.platform.random());
         self.short_names.insert(secret);
@@ -205,9 +202,7 @@ impl Protocol {
             }
             Some(other) => format!("it overlaps the one at {}", other.part.offset),
             None => {
-                return served
-                    .add_region(offset, memory, wires.device())
-                    .map(|()| self.publish(key));
+                return served.add_region(offset, memory, wires).map(|()| self.publish(key));
             }
         };
         Err(Error::invalid(format!(
