@@ -43,6 +43,7 @@ pub(crate) struct Link<A> {
     pub(crate) owes_ack: bool,
     /// The repeats that are left. They run down as the link lies idle.
     last_acks: u8,
+    leaving: bool,
     pace: Pace,
     /// When the packet that was last echoed had been sent, until the clock is next read.
     sample: Micros,
@@ -75,6 +76,7 @@ impl<A> Link<A> {
             echo: start,
             owes_ack: false,
             last_acks: 0,
+            leaving: false,
             pace: Pace::new((path.receives / 2).clamp(1, WINDOW), start),
             sample: 0,
             room: None,
@@ -163,6 +165,7 @@ impl<A> Link<A> {
 
     /// Sends an ack ahead of the link's end. Returns whether the peer has been sent enough of them.
     pub(crate) fn take_leave(&mut self, port: &mut impl Port<Address = A>) -> bool {
+        self.leaving = true;
         if !self.owes_ack && self.last_acks > 0 {
             (self.owes_ack, self.last_acks) = (true, self.last_acks - 1);
         }
@@ -183,7 +186,10 @@ impl<A> Link<A> {
         let learned = self.on_receipt(header.receipt, held, sink);
         if let Some(data) = header.data.filter(|_| !self.garbled) {
             self.echo = if is_after(data.order, self.echo) { data.order } else { self.echo };
-            (self.owes_ack, self.last_acks) = (true, LAST_ACKS);
+            self.owes_ack = true;
+            if !self.leaving {
+                self.last_acks = LAST_ACKS;
+            }
             let ahead = data.sequence.wrapping_sub(self.next) as usize;
             let incoming = &mut self.room(supplies).incoming;
             let is_next = ahead == 0 && !incoming.is_waiting();
@@ -259,7 +265,7 @@ impl<A> Link<A> {
 
     pub(crate) fn flow(&mut self) -> Flow {
         // A peer that polls and lacks an ack has asked for it several times since the last call.
-        self.last_acks /= 2;
+        (self.last_acks, self.leaving) = (self.last_acks / 2, false);
         let (waits, moved) = (!self.is_settled(), std::mem::take(&mut self.moved));
         match (std::mem::replace(&mut self.waited, waits), waits) {
             (true, true) if !moved && self.tries >= FEWEST_TRIES => Flow::Blocked,

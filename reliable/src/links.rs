@@ -117,8 +117,8 @@ impl<P: Port> Reliable<P> {
     }
 
     /// Links take turns, and once the port is full the rest keep their places for the next poll. So a
-    /// poll is short however many are waiting.
-    fn work(&mut self, sink: &mut impl Sink) {
+    /// poll is short however many are waiting. Returns whether it was full.
+    fn work(&mut self, sink: &mut impl Sink) -> bool {
         let mut is_full = false;
         for _ in 0..self.agenda.listed.len() {
             if is_full {
@@ -145,8 +145,8 @@ impl<P: Port> Reliable<P> {
                 self.agenda.list(id, entry);
             }
         }
-
         self.port.ring();
+        is_full
     }
 
     #[cold]
@@ -273,10 +273,12 @@ impl<P: Port> Transport for Reliable<P> {
             return;
         }
         // A bare acknowledgement has waited since the last poll, in the hope of data to ride on.
-        if !self.agenda.listed.is_empty() {
+        let was_full = !self.agenda.listed.is_empty() && self.work(sink);
+        let any = self.receive(sink);
+        // The room that has just come free is for those in line, not for the next to submit.
+        if was_full {
             self.work(sink);
         }
-        let any = self.receive(sink);
         if !(self.agenda.timed.is_empty() && self.alarms.is_empty()) {
             self.polls_unread += 1;
             if !any || self.polls_unread == POLLS_A_READING {

@@ -247,3 +247,21 @@ fn a_sender_hears_that_its_data_arrived_though_the_receiver_goes_once_it_has_set
         assert!(incast.senders[0].0.settle(0), "seed {seed}");
     }
 }
+
+#[test]
+fn a_link_that_keeps_its_port_full_leaves_the_others_their_turn() {
+    let mut incast = Incast::new(1, 2, 512, 0);
+    // The port gains one place a step, and the stream could use eight.
+    for _ in 0..5000 {
+        if let Some(frame) = incast.receiver.frame(0, 8000, false) {
+            frame.fill(0);
+        }
+        incast.receiver.submit(0);
+        incast.run(1, None);
+        if incast.seen.now_us == 2000 {
+            incast.senders[1].0.frame(0, 1, false).unwrap().fill(0);
+            incast.senders[1].0.submit(0);
+        }
+    }
+    assert!(incast.senders[1].0.settle(0), "its frame has been acknowledged");
+}

@@ -11,6 +11,9 @@ use super::{Control, Network};
 use crate::Transport;
 
 const LONGEST_PROBE: Duration = Duration::from_secs(3);
+const PROBES_A_TURN: usize = 8;
+/// How long a peer that lives may take to reach our probe in its own line.
+const TIMEOUTS_IN_LINE: u32 = 8;
 
 #[derive(Default)]
 pub(super) struct Choice {
@@ -113,7 +116,6 @@ impl<N: Network> Control<N> {
                 Ok(route) => {
                     choice.stage = Some(Box::new(Stage::Queued(route, None)));
                     self.probe_turns.ask(incarnation, false);
-                    self.start_probes();
                 }
                 Err(error) => self.give_up_on_verbs(incarnation, error.to_string()),
             },
@@ -123,9 +125,12 @@ impl<N: Network> Control<N> {
         Ok(())
     }
 
-    /// A probe has no deadline until the peer's has had its turn too.
+    /// Making a queue pair takes milliseconds, so only a few are made between two looks at the sockets.
     pub(super) fn start_probes(&mut self) {
-        while let Some(incarnation) = self.probe_turns.next(self.now) {
+        let (mut left, deadline) = (PROBES_A_TURN, self.now + self.timeout() * TIMEOUTS_IN_LINE);
+        while left > 0
+            && let Some(incarnation) = self.probe_turns.next(self.now)
+        {
             let stage =
                 self.sessions.get_mut(&incarnation).and_then(|it| it.choice.stage.as_deref_mut());
             let (Some(stage), Ok(device)) = (stage, &self.shared.device) else {
@@ -136,9 +141,10 @@ impl<N: Network> Control<N> {
                 self.probe_turns.done(incarnation);
                 continue;
             };
+            left -= 1;
             match Probe::new(device, route) {
                 Ok(probe) => {
-                    let (offer, deadline) = (probe.offer(), Duration::MAX);
+                    let offer = probe.offer();
                     let (connected, sent, ours_crossed, theirs_crossed) = Default::default();
                     *stage = Stage::Probing(Trial {
                         probe,
@@ -153,6 +159,14 @@ impl<N: Network> Control<N> {
                 }
                 Err(error) => self.give_up_on_verbs(incarnation, error.to_string()),
             }
+        }
+    }
+
+    /// It is asked with each heartbeat, since thousands of probes may be waiting on one peer's line.
+    pub(super) fn time_unanswered_probe(&mut self, incarnation: u64) {
+        let now = self.now;
+        if self.choice(incarnation).trial().is_some_and(|it| !it.connected && now >= it.deadline) {
+            self.give_up_on_verbs(incarnation, "the peer never began its RDMA probe".to_owned());
         }
     }
 

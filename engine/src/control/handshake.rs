@@ -147,6 +147,12 @@ impl<N: Network> Control<N> {
         let deadline = self.now + self.timeout();
         while let Some(peer) = self.dial_turns.next(self.now) {
             let dial = self.dials.get_mut(&peer).expect("a dial cannot end before its turn");
+            // While it waited, the peer may have dialled us, or have been removed.
+            let met = dial.incarnation.filter(|it| self.sessions.contains_key(it));
+            if met.is_some() || dial.askers.is_empty() {
+                self.dial_failed(peer, "it is no longer needed");
+                continue;
+            }
             dial.deadline = Some(deadline);
             if dial.untried.is_empty() {
                 self.network.look_up(peer, &dial.name);

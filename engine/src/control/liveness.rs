@@ -86,6 +86,7 @@ impl<N: Network> Control<N> {
                     self.say(incarnation, &beat);
                 }
                 self.schedule(incarnation);
+                self.time_unanswered_probe(incarnation);
             }
         }
     }

@@ -161,7 +161,9 @@ impl<N: Network> Control<N> {
             self.time_sessions();
             self.time_links();
         }
-        match (self.setting_up.iter().all(VecDeque::is_empty), self.probing.is_empty()) {
+        let is_done =
+            self.setting_up.iter().all(VecDeque::is_empty) && !self.probe_turns.has_next();
+        match (is_done, self.probing.is_empty()) {
             (false, _) => Duration::ZERO,
             (true, false) => Duration::from_millis(1),
             (true, true) => self.next_tick - self.now,

@@ -46,6 +46,10 @@ impl<K: Copy + Ord> Pacer<K> {
         Some(key)
     }
 
+    pub(super) fn has_next(&self) -> bool {
+        !self.queued.is_empty() && self.running.len() < AT_ONCE
+    }
+
     /// Gives back the latest turn of `key`.
     pub(super) fn done(&mut self, key: K) {
         if let Some(position) = self.running.iter().rposition(|&(other, _)| other == key) {

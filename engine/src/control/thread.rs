@@ -26,7 +26,7 @@ const DEVICE: Token = Token(2);
 const MOST_UNSENT: usize = 64 << 20;
 /// How much of one connection's input, or how many new connections, are handled in a turn.
 const READ_LEN: usize = 16 * 1024;
-const ACCEPTS: usize = 64;
+const ACCEPTS: usize = 1024;
 
 /// The running thread. Dropping it stops the thread and waits for it.
 pub(crate) struct ControlThread {

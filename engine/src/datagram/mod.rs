@@ -59,6 +59,8 @@ pub struct DatagramEndpoint {
     level: Level,
     tx_depth: usize,
     rx_depth: usize,
+    /// The index in its requests. It is random, so that another endpoint's are refused.
+    name: u32,
     serial: u32,
     /// Sends that wait for the NIC, each with its number on the carrier.
     leaving: VecDeque<(u64, DatagramCompletion)>,
@@ -100,6 +102,7 @@ impl Builder {
             level: self.level,
             tx_depth: self.tx_depth,
             rx_depth: self.rx_depth,
+            name: u32::from_le_bytes(Platform::Real.random()),
             serial: 0,
             leaving,
             sent,
@@ -113,7 +116,8 @@ impl Builder {
 }
 
 impl DatagramEndpoint {
-    /// The address to give to peers. If it listens on every IP address, this has the likeliest.
+    /// The address to give to peers. If it listens on every IP address, this has the likeliest, and
+    /// replies leave from whichever one the route to their peer has.
     pub fn address(&self) -> DatagramAddress {
         self.address
     }

@@ -137,7 +137,9 @@ impl Protocol {
                 waiting.into_iter().for_each(|(id, _)| self.remove_link(id, &error));
                 let route = self.routes.get_mut(&target.peer).expect("the link had a route");
                 route.lost_links.retain(|(lost, _)| *lost != target);
-                route.lost_links.extend(route.lost.is_none().then_some((target, error)));
+                if route.lost.is_none() {
+                    route.lost_links.push((target, error));
+                }
             }
             _ => {}
         }

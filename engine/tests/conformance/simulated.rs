@@ -167,3 +167,29 @@ fn strangers_are_turned_away_and_disturb_nothing(fabric: Fabric) {
     pair.assert_carries(LONG);
     assert!(pair.a.take_event().or(pair.b.take_event()).is_none());
 }
+
+#[test]
+fn a_live_peer_behind_a_thousand_silent_ones_is_reached_long_before_they_time_out() {
+    let sim = sim::Simulation::new(1);
+    let (here, silent) = (sim.host(), sim.host());
+    let [a, b] = [&here, &sim.host()].map(|host| host.open(Endpoint::builder()).unwrap());
+    sim.cut(&here, &silent, sim::Path::All);
+    let mut all = open_all(&[&a, &b]);
+    for port in 1..=1000 {
+        all[A].start_connect(a.insert_host(&format!("{}:{port}", silent.ip())).unwrap()).unwrap();
+    }
+    sim.advance(Duration::from_millis(10));
+    let dialled = sim.live_objects().into_iter().find(|(kind, _)| *kind == "socket").unwrap().1;
+    assert!(dialled < 100, "{dialled} sockets are open");
+
+    all.link_up(A, a.insert(&b.address()).unwrap()).unwrap();
+    assert!(sim.now() < Duration::from_secs(3), "it took {:?}", sim.now());
+    sim.advance(Duration::from_secs(12));
+    all[A].poll();
+    assert_eq!(
+        std::iter::from_fn(|| all[A].take_event())
+            .filter(|it| matches!(it, Event::PeerLost { .. }))
+            .count(),
+        1000
+    );
+}

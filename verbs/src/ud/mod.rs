@@ -29,6 +29,7 @@ use sends::{DOORBELL, Sends};
 const LINK_KEY: u32 = 0x5745_4654;
 /// The room that a receive leaves for the routing header, whether or not there is one.
 const HEADER_LEN: usize = 40;
+const LARGEST_MTU: usize = 4096;
 const CACHE_LINE: usize = 64;
 const RECEIVES: usize = 512;
 const FEWEST_RECEIVES: usize = 32;
@@ -51,6 +52,10 @@ enum State {
 pub struct Ud {
     state: State,
     mtu: usize,
+    /// The longest datagram that a receive holds.
+    longest: usize,
+    /// The restarts in a row that have failed.
+    failed_restarts: u32,
     receives: usize,
     completions: usize,
     /// Whether the event that ends the last drain may still come.
@@ -79,7 +84,9 @@ impl Ud {
         key: u32,
     ) -> Result<Self, Error> {
         let (limits, mtu) = (&device.handle.limits, device.port.mtu as usize);
-        let slot_len = (HEADER_LEN + mtu).next_multiple_of(CACHE_LINE);
+        // Anyone may send to a raw port, and a datagram that overflows its receive fails the queue pair.
+        let longest = if key == LINK_KEY { mtu } else { LARGEST_MTU };
+        let slot_len = (HEADER_LEN + longest).next_multiple_of(CACHE_LINE);
         let affordable = weftline_topology::locked_memory_limit().map_or(RECEIVES, |limit| {
             limit as usize / 6 / contexts.max(1) / (slot_len + slot_len / RECEIVES_A_SEND)
         });
@@ -93,6 +100,8 @@ impl Ud {
         let mut port = Self {
             state: State::Working,
             mtu,
+            longest,
+            failed_restarts: 0,
             receives,
             completions,
             event_is_late: false,
@@ -146,7 +155,7 @@ impl Ud {
                 self.fail(self.pair.queues.device.library().describe(&self.batch[index]));
             } else if wr_id & RECEIVE == 0 {
                 self.sends.complete(wr_id);
-            } else if (HEADER_LEN..=HEADER_LEN + self.mtu).contains(&(byte_len as usize)) {
+            } else if (HEADER_LEN..=HEADER_LEN + self.longest).contains(&(byte_len as usize)) {
                 let start = self.slots.start(wr_id as Slot);
                 // SAFETY: the NIC is done with this much of the slot, and gets it back at a refill.
                 let bytes = unsafe { std::slice::from_raw_parts(start, byte_len as usize) };
@@ -235,7 +244,9 @@ impl Ud {
                 if flushed || since.elapsed() > DRAIN_LIMIT {
                     *since = Instant::now();
                     self.event_is_late = !flushed;
+                    self.failed_restarts = self.failed_restarts.saturating_add(1);
                     self.restart().map_err(|error| error.to_string())?;
+                    self.failed_restarts = 0;
                 }
                 Ok(true)
             }

@@ -16,6 +16,7 @@ use crate::{Device, DeviceEvent, Error, Gid, GidKind};
 
 /// Reading the events is a system call, so it is done this many milliseconds apart.
 const EVENT_PERIOD_MS: i64 = 100;
+const MOST_RESTARTS: u32 = 16;
 /// How long a dropped port gives the NIC to send what it has.
 const LINGER: Duration = Duration::from_millis(2);
 
@@ -84,10 +85,12 @@ impl RawUd {
         }
     }
 
-    /// Why nothing on the device works any more.
+    /// Why the port will never work again.
     #[inline]
     pub fn broken(&self) -> Option<&'static str> {
-        self.device().broken.get().copied()
+        let stuck =
+            (self.ud.failed_restarts >= MOST_RESTARTS).then_some("the queue pair cannot restart");
+        self.device().broken.get().copied().or(stuck)
     }
 
     /// Queues a copy of at most the MTU for the next [`ring`](Self::ring), and returns its number, or
