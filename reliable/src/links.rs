@@ -102,10 +102,10 @@ impl<P: Port> Reliable<P> {
         self.port.ring();
     }
 
-    /// Returns whether the port had room.
+    /// Returns whether it sent anything, and whether the port had room for all.
     #[inline]
-    fn send(&mut self, id: LinkId) -> bool {
-        let Some(Some(entry)) = self.links.get_mut(id as usize) else { return true };
+    fn send(&mut self, id: LinkId) -> (bool, bool) {
+        let Some(Some(entry)) = self.links.get_mut(id as usize) else { return (false, true) };
         let (sent, had_room) = entry.link.send(&mut self.port);
         if sent {
             self.agenda.time(id, entry);
@@ -113,7 +113,7 @@ impl<P: Port> Reliable<P> {
         if !had_room {
             self.agenda.list(id, entry);
         }
-        had_room
+        (sent, had_room)
     }
 
     /// Links take turns, and once the port is full the rest keep their places for the next poll. So a
@@ -131,7 +131,7 @@ impl<P: Port> Reliable<P> {
             if waited {
                 entry.link.retry(id, &mut self.supplies, sink);
             }
-            let had_room = self.send(id);
+            let (sent, had_room) = self.send(id);
             let entry = self.links[id as usize].as_mut().expect("it was just seen");
             entry.link.acknowledge(&mut self.port);
             is_full = !had_room || entry.link.owes_ack;
@@ -143,6 +143,10 @@ impl<P: Port> Reliable<P> {
                 self.remove(id, sink);
             } else if is_ending || entry.link.owes_ack || entry.link.is_waiting() {
                 self.agenda.list(id, entry);
+            }
+            // One that got no room has not had its turn.
+            if is_full && !sent && self.agenda.listed.back() == Some(&id) {
+                self.agenda.listed.rotate_right(1);
             }
         }
         self.port.ring();
