@@ -1,6 +1,7 @@
 //! `send_lat` and `tag_lat`: a message, and one in return.
 //!
-//! Each side sends first and recycles the last receive afterwards, while the message travels.
+//! Each side sends first and recycles the last receive afterwards, while the message travels. The client
+//! reads the clock then too, so a sample runs from one send to the next.
 
 use anyhow::Result;
 
@@ -18,8 +19,8 @@ pub fn client(worker: &mut Worker, step: &Step) -> Result<Record> {
     let (mut sender, mut inbox) = (Sender::new(worker, step, DEPTH)?, Inbox::open(worker, step)?);
     worker.barrier(None)?;
     let (mut reply, waits) = (None, step.manner.waits());
-    let record = timing::trips(worker, step, |worker| {
-        sender.send(worker)?;
+    sender.send(worker)?;
+    let record = timing::overlapped_trips(worker, step, |worker, again| {
         if let Some(done) = reply.take() {
             inbox.recycle(worker, done)?;
         }
@@ -29,8 +30,14 @@ pub fn client(worker: &mut Worker, step: &Step) -> Result<Record> {
                 reply = worker.context.take_rx();
             }
         }
+        if waits {
+            sender.drain(worker)?;
+        }
+        if again {
+            sender.send(worker)?;
+        }
         worker.progressed();
-        if waits { sender.drain(worker) } else { Ok(()) }
+        Ok(())
     })?;
     if let Some(done) = reply {
         inbox.recycle(worker, done)?;

@@ -26,6 +26,21 @@ pub fn trips(
     Ok(Record::Latency(samples))
 }
 
+/// The same, where `turn` ends the trip that is under way, and starts another if it is told to.
+#[inline]
+pub fn overlapped_trips(
+    worker: &mut Worker,
+    step: &Step,
+    mut turn: impl FnMut(&mut Worker, bool) -> Result<()>,
+) -> Result<Record> {
+    let mut run = |quota| Samples::take(quota, || turn(worker, true));
+    run(step.warm_up)?;
+    let samples = run(step.quota)?;
+    turn(worker, false)?;
+    worker.barrier(None)?;
+    Ok(Record::Latency(samples))
+}
+
 /// The client's end of a bandwidth test.
 pub trait Stream {
     /// Posts the next operation, unless there is no room for it until after a poll.

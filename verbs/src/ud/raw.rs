@@ -16,6 +16,7 @@ use crate::{Device, DeviceEvent, Error, Gid, GidKind};
 
 /// Reading the events is a system call, so it is done this many milliseconds apart.
 const EVENT_PERIOD_MS: i64 = 100;
+const POLLS_A_READING: u8 = 32;
 const MOST_RESTARTS: u32 = 16;
 /// How long a dropped port gives the NIC to send what it has.
 const LINGER: Duration = Duration::from_millis(2);
@@ -29,6 +30,7 @@ pub struct RawUd {
     /// Whether the user chose that GID.
     pinned: bool,
     events_due_ms: i64,
+    polls: u8,
 }
 
 impl RawUd {
@@ -57,6 +59,7 @@ impl RawUd {
             gid,
             pinned: device.gid_index.is_some() || is_near(&gid),
             events_due_ms: 0,
+            polls: 0,
         })
     }
 
@@ -132,9 +135,11 @@ impl RawUd {
         most: usize,
         mut deliver: impl FnMut(Option<UdPeer>, &[u8]),
     ) -> Result<(), String> {
-        let now_ms = coarse_ms();
-        if now_ms >= self.events_due_ms || !matches!(self.ud.state, State::Working) {
-            self.events_due_ms = now_ms + EVENT_PERIOD_MS;
+        self.polls = self.polls.wrapping_add(1);
+        let is_due =
+            self.polls.is_multiple_of(POLLS_A_READING) && coarse_ms() >= self.events_due_ms;
+        if is_due || !matches!(self.ud.state, State::Working) {
+            self.events_due_ms = coarse_ms() + EVENT_PERIOD_MS;
             self.read_events();
         }
         let ethernet = self.device().port.ethernet;

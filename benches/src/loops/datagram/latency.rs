@@ -1,8 +1,9 @@
 //! A datagram, and one in return with the same stamp. A trip whose answer is late counts as lost.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
+use weftline::DatagramCompletion;
 
 use super::port::{Port, patience};
 use crate::measure::{Record, Samples, Tally};
@@ -10,30 +11,17 @@ use crate::plan::Step;
 use crate::worker::Worker;
 
 pub fn client(worker: &mut Worker, port: &mut Port, step: &Step) -> Result<(Record, Tally)> {
-    let (patience, mut number, mut reply) = (patience(worker, step), 0, None);
+    let (patience, mut number, mut reply) = (patience(worker, step), 1, None);
+    // The clock is read, and the last receive recycled, while a datagram travels.
+    port.send(worker, number)?;
     let mut run = |quota| {
         let first = number;
         let samples = Samples::take_some(quota, || {
+            reply.take().map_or(Ok(()), |done| port.recycle(done))?;
+            reply = await_reply(worker, port, number, patience)?;
             number += 1;
             port.send(worker, number)?;
-            // The last receive is recycled while this datagram travels.
-            reply.take().map_or(Ok(()), |done| port.recycle(done))?;
-            let mut since = None;
-            loop {
-                let looks = port.poll(worker)?;
-                while let Some(done) = port.take() {
-                    port.check(&done)?;
-                    if port.read(&done) == Some(port.stamp(number)) {
-                        reply = Some(done);
-                        worker.progressed();
-                        return Ok(true);
-                    }
-                    port.recycle(done)?;
-                }
-                if looks && since.get_or_insert_with(Instant::now).elapsed() > patience {
-                    return Ok(false);
-                }
-            }
+            Ok(reply.is_some())
         })?;
         let sent = number - first;
         anyhow::Ok((Tally { sent, lost: sent - samples.count() }, samples))
@@ -41,8 +29,33 @@ pub fn client(worker: &mut Worker, port: &mut Port, step: &Step) -> Result<(Reco
     run(step.warm_up)?;
     let (tally, samples) = run(step.quota)?;
     reply.map_or(Ok(()), |done| port.recycle(done))?;
+    await_reply(worker, port, number, patience)?.map_or(Ok(()), |done| port.recycle(done))?;
     ensure!(samples.count() > 0, "none of {} datagrams was answered; check the path", tally.sent);
     Ok((Record::Latency(samples), tally))
+}
+
+#[inline]
+fn await_reply(
+    worker: &mut Worker,
+    port: &mut Port,
+    number: u64,
+    patience: Duration,
+) -> Result<Option<DatagramCompletion>> {
+    let mut since = None;
+    loop {
+        let looks = port.poll(worker)?;
+        while let Some(done) = port.take() {
+            port.check(&done)?;
+            if port.read(&done) == Some(port.stamp(number)) {
+                worker.progressed();
+                return Ok(Some(done));
+            }
+            port.recycle(done)?;
+        }
+        if looks && since.get_or_insert_with(Instant::now).elapsed() > patience {
+            return Ok(None);
+        }
+    }
 }
 
 pub fn server(worker: &mut Worker, port: &mut Port, step: &Step) -> Result<()> {
