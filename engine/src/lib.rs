@@ -34,6 +34,7 @@ mod datagram;
 mod endpoint;
 mod error;
 mod event;
+mod group;
 mod host;
 mod lazy;
 mod mailbox;
@@ -70,6 +71,7 @@ pub use datagram::{
 pub use endpoint::{Endpoint, Token};
 pub use error::{Error, ErrorKind, Refused, Result};
 pub use event::Event;
+pub use group::{Group, GroupWindow, MAX_GATHER, MAX_RANKS};
 #[cfg(feature = "cuda")]
 pub use memory::CudaMemory;
 pub use memory::{Buffer, Destination, DeviceMemory, Memory, Payload, Pool, SharedBuffer};
