@@ -18,6 +18,7 @@ const USAGE: &str =
     "weft TEST [FLAGS]            serve one client; with --persist, one after another
        weft TEST [FLAGS] HOST       be the client, which sets the test's parameters
        weft TEST [FLAGS] --local    run both sides, as two processes
+       weft run -n N PROGRAM ...    start the N ranks of a group on this host
        weft info                    devices, nodes, limits, obstacles, and what would be chosen";
 
 /// Measures Weftline's latency and bandwidth.
@@ -129,7 +130,7 @@ pub enum Mode {
 impl Args {
     /// Reads this process's command line. `--help` and `--version` print, and exit.
     pub fn read() -> Result<(Self, Mode), String> {
-        let mut args = Self::try_parse().map_err(one_line)?;
+        let mut args = Self::try_parse().map_err(|error| one_line(error, "weft"))?;
         if args.ib_dev.is_some() || args.ib_port.is_some() || args.gid_index.is_some() {
             if args.transport == Wire::Tcp {
                 return Err("-d, -i and -x are for verbs; drop them, or --transport tcp".into());
@@ -237,13 +238,13 @@ fn test_names() -> clap::builder::PossibleValuesParser {
 }
 
 /// The first paragraph of clap's complaint, which names the cause.
-fn one_line(error: clap::Error) -> String {
+pub fn one_line(error: clap::Error, command: &str) -> String {
     if !error.use_stderr() {
         error.exit();
     }
     let text = error.to_string();
     let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
-    format!("{}; see weft --help", cause.lines().map(str::trim).collect::<Vec<_>>().join(" "))
+    format!("{}; see {command} --help", cause.lines().map(str::trim).collect::<Vec<_>>().join(" "))
 }
 
 fn parse_size(text: &str) -> Result<usize, &'static str> {
@@ -255,7 +256,7 @@ fn parse_size(text: &str) -> Result<usize, &'static str> {
     size.ok_or("give a whole number of bytes, such as 512, 64K, 1M or 2G")
 }
 
-fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
+pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
     let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
     seconds.ok_or("give a number of seconds, such as 10 or 0.5")
 }

@@ -10,6 +10,7 @@ mod args;
 mod channel;
 mod conductor;
 mod info;
+mod launch;
 mod local;
 mod loops;
 mod manner;
@@ -26,6 +27,9 @@ use std::process::ExitCode;
 use args::{Args, Mode};
 
 fn main() -> ExitCode {
+    if std::env::args_os().nth(1).is_some_and(|word| word == "run") {
+        return launch::main();
+    }
     let (args, mode) = match Args::read() {
         Ok(parsed) => parsed,
         Err(complaint) => {

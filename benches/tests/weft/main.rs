@@ -3,6 +3,7 @@
 mod failures;
 mod guest;
 mod hosts;
+mod launch;
 mod manners;
 mod persist;
 mod process;
