@@ -32,6 +32,7 @@ pub const TIMEOUTS: RangeInclusive<Duration> =
 pub enum Wire {
     #[default]
     Auto,
+    Shm,
     Verbs,
     Tcp,
 }
@@ -41,6 +42,7 @@ impl Wire {
     pub fn required(self) -> Option<Transport> {
         match self {
             Self::Auto => None,
+            Self::Shm => Some(Transport::Shm),
             Self::Verbs => Some(Transport::Verbs),
             Self::Tcp => Some(Transport::Tcp),
         }

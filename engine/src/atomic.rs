@@ -123,6 +123,11 @@ impl Spec {
     }
 
     #[inline]
+    pub(crate) fn is_integer(self) -> bool {
+        !matches!(self.ty, Type::F32 | Type::F64)
+    }
+
+    #[inline]
     pub(crate) fn suits_a_nic(self) -> bool {
         matches!(self.op, AtomicOp::Add | AtomicOp::CompareSwap(_))
             && matches!(self.ty, Type::U64 | Type::I64)

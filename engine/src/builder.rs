@@ -63,7 +63,7 @@ impl Default for Builder {
             listen: (Ipv6Addr::UNSPECIFIED, 0).into(),
             job_key: None,
             admit_anyone: false,
-            transports: vec![Transport::Verbs, Transport::Tcp],
+            transports: vec![Transport::Shm, Transport::Verbs, Transport::Tcp],
             io: None,
             link_kind: None,
             rc_limit: 1024,

@@ -5,6 +5,7 @@ use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, OnceLock};
 
+use weftline_shm::Card;
 use weftline_topology::{Placement, Topology};
 use weftline_verbs::{Device, Library};
 
@@ -25,6 +26,7 @@ pub(crate) struct Shared {
     /// Each transport, or why it cannot be used.
     pub(crate) device: Result<Arc<Device>, String>,
     pub(crate) tcp: Result<(), String>,
+    pub(crate) shm: Result<Card, String>,
     pub(crate) peers: Mutex<AddressVector>,
     pub(crate) desks: Vec<Arc<Desk>>,
     pub(crate) commands: Commands,
@@ -37,14 +39,14 @@ impl Shared {
         platform: Platform,
         address: Address,
         namespace: u32,
-        (device, tcp): Transports,
+        (device, tcp, shm): Transports,
         commands: Commands,
     ) -> Self {
         let peers = Mutex::new(AddressVector::new(address.incarnation as u32));
         // The last is the background context's.
         let desks = (0..=settings.context_count()).map(|_| Desk::new(settings.holding_budget));
         let desks = desks.map(Arc::new).collect();
-        Self { settings, address, namespace, device, tcp, peers, desks, commands, platform }
+        Self { settings, address, namespace, device, tcp, shm, peers, desks, commands, platform }
     }
 }
 
@@ -224,7 +226,8 @@ impl Endpoint {
     }
 }
 
-pub(crate) type Transports = (Result<Arc<Device>, String>, Result<(), String>);
+pub(crate) type Transports =
+    (Result<Arc<Device>, String>, Result<(), String>, Result<Card, String>);
 
 /// Opens what the settings allow, and checks the capabilities against it.
 pub(crate) fn open_transports(settings: &mut Builder, platform: &Platform) -> Result<Transports> {
@@ -254,6 +257,10 @@ pub(crate) fn open_transports(settings: &mut Builder, platform: &Platform) -> Re
         Ok(Err(error)) if settings.io.is_some() => return unsupported(error.to_string()),
         probed => probed.and_then(|probed| probed.map_err(|error| error.to_string())),
     };
+    let mut shm = allowed(Transport::Shm).and_then(|()| match platform.is_real() {
+        true => Card::new().map_err(|error| error.to_string()),
+        false => Err("simulated hosts share no memory".to_owned()),
+    });
     for capability in &settings.capabilities {
         let obstacle = match (capability, &device) {
             (Capability::Send | Capability::Rma, _) if settings.tx_contexts == 0 => {
@@ -265,7 +272,8 @@ pub(crate) fn open_transports(settings: &mut Builder, platform: &Platform) -> Re
             (Capability::NativeRma, Err(reason)) => &format!("it needs verbs, but {reason}"),
             (Capability::NativeRma, _) if settings.link_kind == Some(LinkKind::Ud) => "it needs RC",
             (Capability::NativeRma, Ok(_)) => {
-                tcp = Err("the endpoint requires NativeRma".to_owned());
+                let reason = "the endpoint requires NativeRma";
+                (tcp, shm) = (Err(reason.to_owned()), Err(reason.to_owned()));
                 continue;
             }
             _ => continue,
@@ -273,12 +281,17 @@ pub(crate) fn open_transports(settings: &mut Builder, platform: &Platform) -> Re
         return unsupported(format!("the capability {capability:?} cannot be met: {obstacle}"));
     }
     let named = choice.device.is_some() || choice.port.is_some() || choice.gid_index.is_some();
-    match (&device, &tcp) {
-        (Err(verbs), _) if named || allowed(Transport::Tcp).is_err() => {
+    match (&device, &tcp, &shm) {
+        (Err(verbs), ..) if named || settings.transports == [Transport::Verbs] => {
             unsupported(format!("cannot use verbs: {verbs}"))
         }
-        (Err(verbs), Err(tcp)) => unsupported(format!("cannot use TCP ({tcp}) or verbs ({verbs})")),
-        _ => Ok((device, tcp)),
+        (.., Err(shm)) if settings.transports == [Transport::Shm] => {
+            unsupported(format!("cannot use shared memory: {shm}"))
+        }
+        (Err(verbs), Err(tcp), Err(shm)) => {
+            unsupported(format!("cannot use TCP ({tcp}), verbs ({verbs}) or shared memory ({shm})"))
+        }
+        _ => Ok((device, tcp, shm)),
     }
 }
 

@@ -16,7 +16,7 @@ use weftline_verbs::{QueuePair, Queues, Ud, UdAddress};
 
 use crate::protocol::Budget;
 use crate::terms::Terms;
-use crate::{Event, LinkInfo, Peer};
+use crate::{Event, LinkInfo, Memory, Peer};
 
 pub(crate) const MAX_UNREAD: usize = 1 << 16;
 
@@ -148,6 +148,7 @@ pub(crate) enum Stream {
 
 pub(crate) enum Connection {
     Tcp(Stream),
+    Shm(weftline_shm::Connection),
     Rc(QueuePair),
     Ud(weftline_reliable::Path<UdAddress>),
 }
@@ -207,7 +208,9 @@ pub(crate) enum Mail {
     },
     Traded {
         handle: u64,
-        terms: Option<Terms>,
+        terms: Option<Box<Terms>>,
+        /// The window, if it has been mapped.
+        mapped: Option<Memory>,
     },
     /// The user dropped a window's handle.
     WindowDropped {

@@ -78,6 +78,8 @@ impl From<Peer> for Target {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
+    /// Memory that two processes of one user on one host share.
+    Shm,
     /// RC or UD queue pairs, on InfiniBand or RoCE.
     Verbs,
     /// TCP, on io_uring or epoll.
@@ -87,6 +89,7 @@ pub enum Transport {
 impl fmt::Display for Transport {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
+            Self::Shm => "shm",
             Self::Verbs => "verbs",
             Self::Tcp => "tcp",
         })
@@ -122,7 +125,8 @@ pub struct LinkInfo {
     pub transport: Transport,
     /// The kind of queue pair, on verbs. It keeps that for life too.
     pub kind: Option<LinkKind>,
-    /// Each better transport, and why it was passed over.
+    /// Each better transport, the best first, and why it was passed over. Shared memory is listed only if
+    /// both ends allow it and are on one host.
     pub passed_over: Vec<(Transport, String)>,
     /// The RDMA device, on verbs.
     pub device: Option<String>,

@@ -24,6 +24,9 @@ pub(crate) struct Terms {
     pub(crate) nic_counters: Vec<(u32, Native)>,
     /// Names the window in the 32 bits that a write with immediate data carries.
     pub(crate) short_name: Option<u16>,
+    /// Where a peer on this host can map it, and whether the user there may then have the memory.
+    pub(crate) place: Option<weftline_shm::Place>,
+    pub(crate) direct: bool,
 }
 
 /// One region of a window.

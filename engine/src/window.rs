@@ -85,6 +85,7 @@ pub struct WindowOptions {
     pub(crate) events: bool,
     pub(crate) count_accesses: bool,
     pub(crate) user: u64,
+    pub(crate) direct: bool,
 }
 
 impl WindowOptions {
@@ -110,6 +111,7 @@ impl WindowOptions {
             events,
             count_accesses,
             user,
+            direct: false,
         }
     }
 

@@ -7,6 +7,7 @@ use std::sync::{Arc, Once};
 use std::time::Duration;
 
 use weftline_reliable::Reliable;
+use weftline_shm::{Place, Shm};
 use weftline_transport::frame::MAX_LEN;
 use weftline_transport::{
     Action, Flow, LinkId, Outcome, Reach, Remote, Segment, Sink, Transport, Work,
@@ -24,6 +25,7 @@ use crate::{Error, IoInfo, LinkKind, Payload, Result};
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Carrier {
     None,
+    Shm,
     Tcp,
     Rc,
     Ud,
@@ -50,7 +52,19 @@ impl Wire {
 
     /// Whether a relay on its path could acknowledge bytes that never reach the peer.
     pub(crate) fn is_socket(self) -> bool {
-        !matches!(self.carrier, Carrier::Rc | Carrier::Ud)
+        !matches!(self.carrier, Carrier::Shm | Carrier::Rc | Carrier::Ud)
+    }
+
+    #[inline]
+    pub(crate) fn is_shm(self) -> bool {
+        self.carrier == Carrier::Shm
+    }
+
+    /// Whether the transport says when frames have reached the peer's host, and whether an access can
+    /// take effect without passing through the peer's context.
+    #[inline]
+    pub(crate) fn is_direct(self) -> bool {
+        matches!(self.carrier, Carrier::Shm | Carrier::Rc)
     }
 }
 
@@ -58,6 +72,10 @@ impl Wire {
 macro_rules! on {
     ($wires:expr, $wire:expr, $transport:ident => $call:expr, else $otherwise:expr) => {
         match ($wire.carrier, &mut $wires.tcp, &mut $wires.rc) {
+            (Carrier::Shm, ..) => {
+                let $transport = &mut $wires.shm;
+                $call
+            }
             (Carrier::Tcp, Some($transport), _) => $call,
             (Carrier::Rc, _, Some($transport)) => $call,
             (Carrier::Ud, ..) => match &mut $wires.ud {
@@ -98,6 +116,8 @@ pub(crate) struct Lending<'w> {
     wire: Wire,
     token: u32,
     segment: Segment,
+    /// Where the peer can map it.
+    place: Option<Place>,
     fills: bool,
 }
 
@@ -112,6 +132,11 @@ impl Lending<'_> {
             Segment { start: self.segment.start.wrapping_add(offset), len, ..self.segment };
         let (wire, work) = (self.wire, Work { action, segment, token: self.token });
         self.wires.loans[self.token].outstanding += 1;
+        if let Some(place) = self.place.filter(|_| action == Action::Push) {
+            let place = Place { offset: place.offset + offset as u64, ..place };
+            // SAFETY: as below, and the place is the segment's.
+            return unsafe { self.wires.shm.push(wire.id, work, Some(place)) };
+        }
         // SAFETY: the segment lies in the payload, whose memory and registration stay put. Nothing
         // can borrow or drop it until the transport has reported all of the work or has shut down.
         on!(self.wires, wire, transport => unsafe { transport.post(wire.id, work) }, else unreachable!());
@@ -119,6 +144,7 @@ impl Lending<'_> {
 }
 
 pub(crate) struct Wires {
+    shm: Shm,
     tcp: Option<Tcp>,
     rc: Option<Rc>,
     ud: Option<Box<Reliable<Ud>>>,
@@ -143,11 +169,12 @@ impl Wires {
         });
         let queues = |rc: &Option<Rc>| rc.as_ref().map(|rc| Arc::clone(rc.queues()));
         let queues = rc.as_ref().map(queues).map_err(String::clone);
-        if let (Err(reason), Err(_)) = (&queues, &shared.tcp) {
+        if let (Err(reason), Err(_), Err(_)) = (&queues, &shared.tcp, &shared.shm) {
             return Err(Error::resources(reason));
         }
         let device = shared.device.clone().ok().filter(|_| rc.is_ok());
         let wires = Self {
+            shm: Shm::default(),
             tcp,
             rc: rc.ok().flatten(),
             ud: None,
@@ -204,6 +231,10 @@ impl Wires {
                 tcp.attach(id, stream);
                 Carrier::Tcp
             }
+            (Connection::Shm(rings), ..) => {
+                self.shm.attach(id, rings);
+                Carrier::Shm
+            }
             (Connection::Rc(pair), _, Some(rc)) => {
                 rc.attach(id, pair);
                 Carrier::Rc
@@ -243,6 +274,16 @@ impl Wires {
         payload.expose(self.device.as_ref().expect("a native link has a device"))
     }
 
+    /// Runs `body`, which uses the mapped memory of a peer, unless that peer has closed the link.
+    #[inline(always)]
+    pub(crate) fn inside<T>(&mut self, wire: Wire, body: impl FnOnce(&mut Self) -> T) -> Option<T> {
+        self.shm.enter(wire.id).then(|| {
+            let result = body(self);
+            self.shm.leave(wire.id);
+            result
+        })
+    }
+
     /// The longest write that can carry a word to the peer now.
     #[inline]
     pub(crate) fn notify_room(&mut self, wire: Wire) -> usize {
@@ -266,6 +307,7 @@ impl Wires {
             _ => payload.prepare(device, len, fills, in_pieces || len > MAX_LEN)?,
         };
         assert!(len <= segment.len && (!fills || payload.is_writable()));
+        let place = wire.is_shm().then(|| payload.place()).flatten();
         let loan = Loan {
             payload: std::mem::take(payload),
             purpose,
@@ -273,7 +315,7 @@ impl Wires {
             outcome: Outcome::Done,
         };
         let token = self.loans.insert(loan);
-        Ok(Lending { wires: self, wire, token, segment: Segment { len, ..segment }, fills })
+        Ok(Lending { wires: self, wire, token, segment: Segment { len, ..segment }, place, fills })
     }
 
     /// Lends the first `len` bytes of a payload for one action.
@@ -328,6 +370,7 @@ impl Wires {
     #[inline(always)]
     pub(crate) fn poll_streams(&mut self, protocol: &mut Protocol) {
         let mut sink = Courier { protocol, loans: &mut self.loans, platform: &self.platform };
+        self.shm.poll(&mut sink);
         if let Some(tcp) = &mut self.tcp {
             tcp.poll(&mut sink);
         }
@@ -342,6 +385,7 @@ impl Wires {
 
     /// Ends every link, and only then drops what was lent.
     pub(crate) fn shut_down(&mut self) {
+        self.shm.shut_down();
         let tcp = self.tcp.take().is_none_or(|mut tcp| tcp.shut_down());
         let ud = self.ud.take().is_none_or(|mut ud| ud.shut_down());
         let rc = self.rc.take().is_none_or(|mut rc| rc.shut_down());
@@ -423,6 +467,10 @@ impl Sink for Courier<'_> {
 
     fn needs_bulk_lane(&mut self, link: LinkId) {
         self.protocol.on_needs_bulk_lane(link);
+    }
+
+    fn still_inside(&mut self, link: LinkId) {
+        self.protocol.on_still_inside(link);
     }
 
     fn closed(&mut self, link: LinkId, reason: &str) {

@@ -22,17 +22,18 @@ pub(crate) const KINDS: &[&str] = &[
     "s",
     "tf",
     "*u",
-    "uo!A!.",
+    "uo!A!.!B",
     "Q",
     "",
     "!.",
-    "t?tccu!Qf!.",
+    "t?tccu!Qf!.!O",
     "tf",
     "?ttsf",
     "thk",
     "th?W",
     "cc",
     "t!D",
+    "!.",
 ];
 
 /// The tickets that the two ends of a link have given each other, as they are encoded.
@@ -114,10 +115,15 @@ impl Writer<'_, '_> {
             // A UD queue pair.
             'D' => return self.fields("ugp"),
             // A window's terms, one of its regions, a chunk of its counters, and a place for a NIC.
-            'W' => return self.fields("r*Rffffnf*C?p"),
+            'W' => return self.fields("r*Rffffnf*C?p?Sf"),
             'R' => return self.fields("wl?Nbf"),
             'C' => return self.fields("uN"),
             'N' => return self.fields("wu"),
+            // An endpoint's trial file, a ring and its bell, a place in a file, and a file.
+            'B' => return self.fields("wH"),
+            'O' => return self.fields("HH"),
+            'S' => return self.fields("Hw"),
+            'H' => return self.fields("uuw"),
             '.' => return,
             't' if !input.one_in(8) => {
                 return self.bytes.extend(&self.tickets[input.below(self.tickets.len())]);

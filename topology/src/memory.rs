@@ -63,13 +63,25 @@ impl NodeMemory {
             }
         }
         let span = rounded.unwrap_or(len).max(1);
-        if span >= HUGE_PAGE_BYTES {
-            let limit = limits::memory_ceiling();
-            if span as u64 > limit {
-                return Err(Error::TooLarge { len, limit });
-            }
-        }
+        check_ceiling(len, span)?;
         Self::map_ordinary(len, span, node).map_err(|cause| Error::Allocate { len, cause })
+    }
+
+    /// The same in an empty memfd, which other processes can then map. It has huge pages only where the
+    /// host allows them for shared memory.
+    pub fn in_file(file: &fs::File, len: usize, node: Option<usize>) -> Result<Self, Error> {
+        check_ceiling(len, len)?;
+        let map = || {
+            file.set_len(len as u64)?;
+            let map = MmapOptions::new().len(len).map_raw(file)?;
+            map.advise(Advice::DontFork)?;
+            if len >= HUGE_PAGE_BYTES {
+                let _ = map.advise(Advice::HugePage);
+            }
+            populate(&map, 0, len, node)?;
+            Ok(Self { map, offset: 0, len, pages: PageKind::Plain })
+        };
+        map().map_err(|cause| Error::Allocate { len, cause })
     }
 
     /// Makes `span` bytes resident, of which `len` are for the caller.
@@ -85,18 +97,7 @@ impl NodeMemory {
         } else {
             PageKind::Plain
         };
-        // A strict binding would have the process killed when the node fills.
-        bind(&map, libc::MPOL_PREFERRED, node);
-        match map.advise_range(Advice::PopulateWrite, offset, span) {
-            // Linux before 5.14 lacks this advice.
-            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
-                for at in (offset..offset + span).step_by(4096) {
-                    // SAFETY: `at` is inside the mapping, which is writable and not yet shared.
-                    unsafe { map.as_mut_ptr().add(at).write_volatile(0) };
-                }
-            }
-            result => result?,
-        }
+        populate(&map, offset, span, node)?;
         Ok(Self { map, offset, len, pages })
     }
 
@@ -135,6 +136,28 @@ pub fn node_of_address(address: *const u8) -> Option<usize> {
         libc::syscall(libc::SYS_move_pages, this_process, count, pages, no_targets, status, flags)
     };
     usize::try_from(status).ok().filter(|_| result == 0)
+}
+
+fn check_ceiling(len: usize, span: usize) -> Result<(), Error> {
+    let limit = if span >= HUGE_PAGE_BYTES { limits::memory_ceiling() } else { u64::MAX };
+    if span as u64 > limit { Err(Error::TooLarge { len, limit }) } else { Ok(()) }
+}
+
+/// Makes `span` bytes at `offset` in a new mapping resident.
+fn populate(map: &MmapRaw, offset: usize, span: usize, node: Option<usize>) -> io::Result<()> {
+    // A strict binding would have the process killed when the node fills.
+    bind(map, libc::MPOL_PREFERRED, node);
+    match map.advise_range(Advice::PopulateWrite, offset, span) {
+        // Linux before 5.14 lacks this advice.
+        Err(error) if error.raw_os_error() == Some(libc::EINVAL) => {
+            for at in (offset..offset + span).step_by(4096) {
+                // SAFETY: `at` is inside the mapping, which is writable and not yet shared.
+                unsafe { map.as_mut_ptr().add(at).write_volatile(0) };
+            }
+        }
+        result => result?,
+    }
+    Ok(())
 }
 
 /// Maps and backs `len` bytes, a whole number of huge pages, from the reserved pool.

@@ -112,6 +112,10 @@ pub trait Sink {
     /// The link needs its second connection, for pushes and pulls.
     fn needs_bulk_lane(&mut self, link: LinkId);
 
+    /// Just before the link's end: its peer has stopped in the middle of writing our mapped memory, and
+    /// may yet finish.
+    fn still_inside(&mut self, _link: LinkId) {}
+
     /// The link has ended, after its last frame and its last piece of work.
     fn closed(&mut self, link: LinkId, reason: &str);
 }

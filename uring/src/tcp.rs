@@ -20,6 +20,7 @@ pub struct Tcp {
     links: Vec<Option<Link>>,
     /// The links that have something to do, so that idle ones cost a poll nothing.
     busy: Vec<LinkId>,
+    count: usize,
     chunks: Chunks,
 }
 
@@ -28,7 +29,7 @@ impl Tcp {
     /// Unless one of them is `required`, it uses io_uring if it can and epoll if not.
     pub fn open(node: Option<usize>, required: Option<Io>) -> Result<Self, Error> {
         let ring = Ring::new(node, required)?;
-        Ok(Self { ring, links: Vec::new(), busy: Vec::new(), chunks: Chunks::new() })
+        Ok(Self { ring, links: Vec::new(), busy: Vec::new(), count: 0, chunks: Chunks::new() })
     }
 
     /// What it runs on, and why.
@@ -52,6 +53,7 @@ impl Tcp {
                 link.work(&mut self.ring.requests, &mut self.chunks, sink) && !link.is_over();
             let listed = link.listed;
             if let Some(link) = slot.take_if(|link| link.is_over()) {
+                self.count -= 1;
                 link.report_end(sink);
             }
             listed
@@ -62,6 +64,7 @@ impl Tcp {
     #[cold]
     fn lose_ring(&mut self, error: &std::io::Error, sink: &mut impl Sink) {
         self.busy.clear();
+        self.count = 0;
         self.ring.forget();
         for mut link in self.links.iter_mut().filter_map(Option::take) {
             link.end(format_args!("{} failed: {error}", self.ring.info.io));
@@ -85,6 +88,7 @@ impl Transport for Tcp {
         if self.links.len() <= link as usize {
             self.links.resize_with(link as usize + 1, || None);
         }
+        self.count += 1;
         self.links[link as usize] = Some(Link::new(link, stream.into(), &mut self.ring.requests));
     }
 
@@ -125,6 +129,9 @@ impl Transport for Tcp {
 
     #[inline]
     fn poll(&mut self, sink: &mut impl Sink) {
+        if self.count == 0 {
+            return;
+        }
         if let Err(error) = self.ring.enter() {
             return self.lose_ring(&error, sink);
         }

@@ -21,6 +21,7 @@ use options::tx_options;
 
 use crate::counter::wait_for;
 use crate::mailbox::Command;
+use crate::memory::Sharing;
 use crate::patience::Patience;
 use crate::protocol::Protocol;
 use crate::wires::Wires;
@@ -96,7 +97,14 @@ impl Context {
     /// Makes `count` zeroed buffers of `len` bytes, on this context's node and registered with the
     /// NIC. Every context of the endpoint can use them at full speed.
     pub fn pool(&self, count: usize, len: usize) -> Result<Pool> {
-        Pool::new(count, len, self.node, self.wires.registrar())
+        // Only long messages are read from where they are.
+        let sharing =
+            self.sharing(if len > crate::EAGER_LIMIT { Sharing::Read } else { Sharing::None });
+        Pool::new(count, len, self.node, self.wires.registrar(), sharing)
+    }
+
+    fn sharing(&self, wanted: Sharing) -> Sharing {
+        if self.endpoint.shared().shm.is_ok() { wanted } else { Sharing::None }
     }
 
     /// Makes one such buffer. It is slow, so keep the buffer.

@@ -23,6 +23,45 @@ impl Context {
         self.protocol.window_info(window)
     }
 
+    /// The memory of a peer's [shared window](Self::shared_window): `None` until its key is traded, and an
+    /// error unless the peer is on this host. It stays mapped, whatever becomes of the window or the peer.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use weftline::{Endpoint, Rights, WindowOptions};
+    ///
+    /// let endpoint = Endpoint::builder().listen(([127, 0, 0, 1], 0)).open()?;
+    /// let myself = endpoint.insert(&endpoint.address())?;
+    /// let mut context = endpoint.token(0)?.open()?;
+    /// let window = context.shared_window(64, WindowOptions::new(Rights::ALL).counters(1))?;
+    ///
+    /// let remote = context.attach(myself, &window.key())?;
+    /// let theirs = loop {
+    ///     context.poll();
+    ///     if let Some(memory) = context.shared_memory(remote)? {
+    ///         break memory;
+    ///     }
+    /// };
+    /// theirs.write(0, b"plain stores")?;
+    /// context.notify(remote, 0).silent().post()?;
+    ///
+    /// context.wait_counter(&window.counter(0)?, 1, Duration::from_secs(10))?;
+    /// let mut landed = [0; 12];
+    /// window.memory().read(0, &mut landed)?;
+    /// assert_eq!(&landed, b"plain stores");
+    /// # Ok::<(), weftline::Error>(())
+    /// ```
+    pub fn shared_memory(&self, window: RemoteWindow) -> Result<Option<crate::Memory>> {
+        self.protocol.shared_memory(window)
+    }
+
+    /// Starts to describe a notification with no data: a write of nothing to the window's counter `index`.
+    /// A thread that reads the new count sees every store that this thread made before the post.
+    #[inline]
+    pub fn notify(&mut self, window: RemoteWindow, index: usize) -> RmaOp<'_> {
+        self.write(window, 0, Vec::new()).notify(index)
+    }
+
     /// Frees a handle. Operations that were accepted go on.
     pub fn detach(&mut self, window: RemoteWindow) -> Result<()> {
         self.protocol.detach(window)

@@ -3,12 +3,16 @@
 use std::sync::Arc;
 
 use super::Context;
-use crate::{Error, Memory, Pool, Request, Result, Window, WindowOptions};
+use crate::memory::Sharing;
+use crate::{
+    AtomicDomain, Error, ErrorKind, Memory, Pool, Request, Result, Rights, Window, WindowOptions,
+};
 
 impl Context {
-    /// Allocates zeroed memory for windows, on this context's node.
+    /// Allocates zeroed memory for windows, on this context's node. Peers on this host map it, so their
+    /// accesses are one copy each, and need no poll here.
     pub fn allocate(&self, len: usize) -> Result<Memory> {
-        let pool = Pool::new(1, len, self.node, None)?;
+        let pool = Pool::new(1, len, self.node, None, self.sharing(Sharing::Write))?;
         Ok(Memory::new(pool.take().expect("a new pool is full")))
     }
 
@@ -48,6 +52,37 @@ impl Context {
         self.window(&self.allocate(len)?, options)
     }
 
+    /// The same, and peers on this host may also have the memory itself, from
+    /// [`shared_memory`](Self::shared_memory), for their own loads, stores and atomics. It needs
+    /// [`Rights::ALL`], and the `Cpu` domain. Peers elsewhere use it as any other window.
+    pub fn shared_window(
+        &mut self,
+        len: usize,
+        options: impl Into<WindowOptions>,
+    ) -> Result<Window> {
+        let options = WindowOptions { direct: true, ..options.into() };
+        if options.rights != Rights::ALL || options.domain != AtomicDomain::Cpu {
+            return Err(Error::invalid(
+                "direct access to a shared window cannot be limited; give it Rights::ALL and the Cpu domain",
+            ));
+        }
+        let memory = self.allocate(len)?;
+        if memory.place(true).is_none() {
+            let reason = self
+                .endpoint
+                .shared()
+                .shm
+                .as_ref()
+                .err()
+                .map_or("no file could be made; raise ulimit -n", String::as_str);
+            return Err(Error::new(
+                ErrorKind::Unsupported,
+                format!("a shared window needs shared memory, but {reason}"),
+            ));
+        }
+        self.window(&memory, options)
+    }
+
     /// A window with no memory yet. Regions are added and removed while it is live, under one key.
     pub fn dynamic_window(&mut self, options: impl Into<WindowOptions>) -> Result<Window> {
         self.protocol.open_window(&self.wires, None, options.into())
@@ -77,6 +112,9 @@ impl Context {
 
     /// Revokes a window's key. It completes, on the rx half, when no peer can touch the memory any
     /// more: each origin that has attached it must poll, finish its accesses or be lost.
+    ///
+    /// It fails as [`OutcomeUnknown`](ErrorKind::OutcomeUnknown) if a peer on this host was lost while stopped
+    /// in the middle of an access, which it may yet finish. Do not use that memory again.
     pub fn close_window(&mut self, window: &Window) -> Result<Request> {
         let key = self.own(window)?;
         self.protocol.close_window(&mut self.wires, key)

@@ -1,9 +1,11 @@
-//! Which transports reach a peer. Verbs counts only if a probe crosses in both directions.
+//! Which transports reach a peer. Shared memory counts only if each end can map the other's, and
+//! otherwise verbs only if a probe crosses in both directions.
 //!
 //! The verdict stands until a link ends or the port changes. The next link then starts a new round.
 
 use std::time::Duration;
 
+use weftline_shm::CardOffer;
 use weftline_verbs::{Offer, Paths, Probe, Route};
 
 use super::message::{Message, Reason};
@@ -22,17 +24,27 @@ pub(super) struct Choice {
     stage: Option<Box<Stage>>,
     /// The verdict on verbs, once it is in.
     pub(super) verbs: Option<Result<Route, Box<str>>>,
-    /// Whether the peer has named its transports, and why it has no TCP, if we have.
+    /// Whether the peer has named its transports.
     pub(super) heard: bool,
-    pub(super) no_tcp: Option<Box<str>>,
+    pub(super) shares_memory: bool,
+    pub(super) obstacles: Option<Box<Obstacles>>,
     /// The transport that the log last named.
     pub(super) logged: Option<Transport>,
 }
 
-/// How far the verdict on verbs has come.
+/// Why transports that we have do not reach the peer. Most sessions have none to keep.
+#[derive(Default)]
+pub(super) struct Obstacles {
+    pub(super) tcp: Option<String>,
+    pub(super) shm: Option<String>,
+}
+
+/// How far the verdicts have come.
 enum Stage {
     /// We have told the peer this of our port.
-    Told(Paths),
+    Told(Result<Paths, String>),
+    /// We can map the peer's memory, and wait to hear that it can map ours. The route is for if not.
+    Mapping(Result<Route, String>),
     /// Our probe waits for its turn. The peer's may have come.
     Queued(Route, Option<Offer>),
     Probing(Trial),
@@ -68,9 +80,9 @@ impl<N: Network> Control<N> {
     /// Starts a new round if the verdict may be out of date. Returns whether it did.
     pub(super) fn choose_again(&mut self, incarnation: u64) -> bool {
         let has_device = self.shared.device.is_ok();
-        let Choice { round, stale, verbs, heard, .. } = self.choice(incarnation);
+        let Choice { round, stale, verbs, shares_memory, .. } = self.choice(incarnation);
         let (again, round) =
-            (*stale && has_device && verbs.is_some() && *heard, round.wrapping_add(1));
+            (*stale && has_device && verbs.is_some() && !*shares_memory, round.wrapping_add(1));
         if again {
             self.offer_transports(incarnation, round);
         }
@@ -83,13 +95,13 @@ impl<N: Network> Control<N> {
         let paths = device.and_then(|device| device.paths().map_err(|error| error.to_string()));
         let choice = self.choice(incarnation);
         *choice = Choice { round, logged: choice.logged, ..Choice::default() };
-        choice.stage = paths.clone().ok().map(|paths| Box::new(Stage::Told(paths)));
-        choice.verbs = paths.clone().err().map(|reason| Err(reason.into()));
+        choice.stage = Some(Box::new(Stage::Told(paths.clone())));
+        let shm = self.shared.shm.as_ref().map(|card| card.offer()).map_err(Reason::new);
         let tcp = self.shared.tcp.clone().map_err(Reason::new);
         let session = self.sessions[&incarnation].number;
         self.say(
             incarnation,
-            &Message::Transports { session, round, verbs: paths.map_err(Reason::new), tcp },
+            &Message::Transports { session, round, verbs: paths.map_err(Reason::new), tcp, shm },
         );
     }
 
@@ -99,6 +111,7 @@ impl<N: Network> Control<N> {
         round: u32,
         verbs: Result<Paths, Reason>,
         tcp: Result<(), Reason>,
+        shm: Result<CardOffer, Reason>,
     ) -> Result<(), String> {
         if round == self.choice(incarnation).round.wrapping_add(1) {
             self.offer_transports(incarnation, round);
@@ -107,22 +120,61 @@ impl<N: Network> Control<N> {
         let source =
             self.network.local_address(self.sessions[&incarnation].conn()).map(|it| it.ip());
         let choice = self.choice(incarnation);
-        choice.no_tcp = tcp.err().filter(|_| has_tcp).map(|reason| on_the_peer(reason).into());
-        if round != choice.round || std::mem::replace(&mut choice.heard, true) {
+        let told = choice
+            .stage
+            .take_if(|stage| round == choice.round && matches!(**stage, Stage::Told(_)));
+        let Some(Stage::Told(ours)) = told.map(|stage| *stage) else {
             return Err("it has started a new session".to_owned());
+        };
+        choice.heard = true;
+        if let Some(reason) = tcp.err().filter(|_| has_tcp) {
+            choice.obstacles.get_or_insert_default().tcp = Some(on_the_peer(reason));
         }
-        match (choice.stage.take().map(|stage| *stage), verbs) {
-            (Some(Stage::Told(ours)), Ok(theirs)) => match ours.route(&theirs, source) {
-                Ok(route) => {
-                    choice.stage = Some(Box::new(Stage::Queued(route, None)));
-                    self.probe_turns.ask(incarnation, false);
-                }
-                Err(error) => self.give_up_on_verbs(incarnation, error.to_string()),
-            },
-            (Some(_), Err(reason)) => self.decide(incarnation, Err(on_the_peer(reason))),
-            _ => self.advance_session_links(incarnation),
+        let route = ours.and_then(|ours| {
+            ours.route(&verbs.map_err(on_the_peer)?, source).map_err(|error| error.to_string())
+        });
+        let cards = self.shared.shm.as_ref().ok().zip(shm.ok());
+        let Some(mapped) = cards.and_then(|(ours, theirs)| ours.try_peer(&theirs)) else {
+            self.try_verbs(incarnation, route);
+            return Ok(());
+        };
+        self.choice(incarnation).stage = Some(Box::new(Stage::Mapping(route)));
+        self.say(incarnation, &Message::Mapped(mapped.as_ref().map(drop).map_err(Reason::new)));
+        if let Err(error) = mapped {
+            self.end_mapping(incarnation, Err(error.to_string()));
         }
         Ok(())
+    }
+
+    pub(super) fn on_mapped(&mut self, incarnation: u64, result: Result<(), Reason>) {
+        self.end_mapping(incarnation, result.map_err(on_the_peer));
+    }
+
+    fn end_mapping(&mut self, incarnation: u64, result: Result<(), String>) {
+        let choice = self.choice(incarnation);
+        let stage = choice.stage.take_if(|stage| matches!(**stage, Stage::Mapping(_)));
+        let Some(Stage::Mapping(route)) = stage.map(|stage| *stage) else { return };
+        choice.shares_memory = result.is_ok();
+        match result {
+            Ok(()) => {
+                self.decide(incarnation, Err("it was not tried, as memory is shared".to_owned()))
+            }
+            Err(reason) => {
+                choice.obstacles.get_or_insert_default().shm = Some(reason);
+                self.try_verbs(incarnation, route);
+            }
+        }
+    }
+
+    /// Both ends have the same two ports to go by, so both or neither have a route.
+    fn try_verbs(&mut self, incarnation: u64, route: Result<Route, String>) {
+        match route {
+            Ok(route) => {
+                self.choice(incarnation).stage = Some(Box::new(Stage::Queued(route, None)));
+                self.probe_turns.ask(incarnation, false);
+            }
+            Err(reason) => self.decide(incarnation, Err(reason)),
+        }
     }
 
     /// Making a queue pair takes milliseconds, so only a few are made between two looks at the sockets.

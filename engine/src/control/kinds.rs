@@ -146,18 +146,19 @@ fn connect(ours: &mut Offered, offer: &Offer) -> Result<(Connection, Route), Str
     Ok((Connection::Rc(pair), route))
 }
 
-/// An open context's share of verbs.
+/// What an open context's links share.
 pub(super) struct OpenContext {
     /// Its queues for RC, if it has RC, or why it has no verbs.
     queues: Result<Option<Arc<weftline_verbs::Queues>>, String>,
-    node: Option<usize>,
+    pub(super) node: Option<usize>,
+    pub(super) bell: Option<Arc<weftline_shm::Bell>>,
     ud: Option<weftline_verbs::UdName>,
     limit_logged: bool,
 }
 
 impl OpenContext {
     pub(super) fn new(queues: crate::mailbox::Verbs, node: Option<usize>) -> Self {
-        Self { queues, node, ud: None, limit_logged: false }
+        Self { queues, node, bell: None, ud: None, limit_logged: false }
     }
 
     /// How many RC queue pairs it has, on offer, in use or closing.

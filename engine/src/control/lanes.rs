@@ -83,7 +83,7 @@ impl<N: Network> Control<N> {
         let (lane, stream) =
             (&mut link.lanes[usize::from(bulk)], &mut setup.streams[usize::from(bulk)]);
         let complete = match transport {
-            Transport::Verbs => lane.ready && !bulk,
+            Transport::Shm | Transport::Verbs => lane.ready && !bulk,
             Transport::Tcp => stream.is_some() && (lane.ready || !dials) && (link.opened || !bulk),
         };
         if !complete || std::mem::replace(&mut lane.finished, true) {

@@ -70,6 +70,7 @@ pub(super) struct LinkOffer {
     pub(super) can_dial: bool,
     /// Whether the link may be on UD, if it is not on RC.
     pub(super) datagrams: Result<(), Reason>,
+    pub(super) ring: Result<weftline_shm::Offer, Reason>,
 }
 
 /// A `ticket` is the receiver's. New messages go at the end: a variant's place is its number.
@@ -109,6 +110,7 @@ pub(super) enum Message {
         round: u32,
         verbs: Result<Paths, Reason>,
         tcp: Result<(), Reason>,
+        shm: Result<weftline_shm::CardOffer, Reason>,
     },
     Probe(Offer),
     ProbeConnected,
@@ -146,6 +148,8 @@ pub(super) enum Message {
         ticket: Ticket,
         port: Result<UdOffer, Reason>,
     },
+    /// Whether the sender could map the receiver's memory, where both have offered it on one host.
+    Mapped(Result<(), Reason>),
 }
 
 impl Message {

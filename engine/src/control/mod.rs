@@ -17,6 +17,7 @@ mod message;
 mod offers;
 mod pacer;
 mod session;
+mod sharing;
 #[cfg(feature = "sim")]
 mod simulated;
 mod table;

@@ -12,6 +12,7 @@ pub(super) struct Ours {
     can_dial: bool,
     pub(super) verbs: Offered,
     tcp: Result<(), String>,
+    pub(super) ring: Result<weftline_shm::End, Option<String>>,
 }
 
 impl<N: Network> Control<N> {
@@ -36,7 +37,12 @@ impl<N: Network> Control<N> {
                     );
                 }
                 (Some(route), true, ContextState::Open(_)) => {
-                    let tcp = session.choice.no_tcp.clone().map_or(Ok(()), |it| Err(it.into()));
+                    let tcp = session
+                        .choice
+                        .obstacles
+                        .as_ref()
+                        .and_then(|it| it.tcp.clone())
+                        .map_or(Ok(()), Err);
                     (route.clone().map_err(String::from), self.shared.tcp.clone().and(tcp))
                 }
                 _ => return Ok(()),
@@ -51,6 +57,7 @@ impl<N: Network> Control<N> {
             granted.ok_or("the context is full of unmatched messages from peers that have left")?;
         let can_dial = session.listener.is_some();
         let verbs = self.offer_verbs(local, incarnation, route);
+        let ring = self.offer_ring(local, incarnation);
         let offer = LinkOffer {
             ticket,
             answers: theirs,
@@ -60,10 +67,14 @@ impl<N: Network> Control<N> {
             queue_pair: verbs.rc.as_ref().map(|pair| pair.offer()).map_err(Reason::new),
             can_dial,
             datagrams: verbs.ud.as_ref().map(drop).map_err(Reason::new),
+            ring: ring
+                .as_ref()
+                .map(|end| end.offer())
+                .map_err(|it| Reason::new(it.as_deref().unwrap_or_default())),
         };
         let link = self.link(ticket);
         link.offered = true;
-        link.setup().ours = Some(Ours { granted, can_dial, verbs, tcp });
+        link.setup().ours = Some(Ours { granted, can_dial, verbs, tcp, ring });
         self.say(incarnation, &Message::Link(offer));
         Ok(())
     }
@@ -78,6 +89,7 @@ impl<N: Network> Control<N> {
             self.await_peer(ticket, true);
         }
         let Some(verdict) = self.choose_kind(ticket)? else { return Ok(()) };
+        let rings = self.connect_rings(ticket)?;
         let link = self.links.get_mut(&ticket).expect("it is being set up");
         let Some(Setup { ours: Some(ours), theirs: Some(theirs), info, nic_atomics, .. }) =
             link.setup.as_deref_mut()
@@ -91,7 +103,13 @@ impl<N: Network> Control<N> {
             (Transport::Tcp, Default::default());
         let info =
             info.insert(LinkInfo { target, transport, kind, passed_over, device, gid_index, mtu });
+        let no_shm = rings.as_ref().err().cloned().flatten();
+        info.passed_over.extend(no_shm.clone().map(|reason| (Transport::Shm, reason)));
         let connection = match (verdict, &ours.tcp, &self.shared.device) {
+            _ if rings.is_ok() => {
+                info.transport = Transport::Shm;
+                rings.ok()
+            }
             (Ok((connection, route)), _, Ok(device)) => {
                 let is_rc = matches!(connection, Connection::Rc(_));
                 *nic_atomics = is_rc && route.atomics;
@@ -102,8 +120,12 @@ impl<N: Network> Control<N> {
                 Some(connection)
             }
             (Err(verbs), Err(tcp), _) => {
+                let ours = self.shared.shm.as_ref().err().cloned();
+                let shm = no_shm.or(ours).unwrap_or_else(|| {
+                    "the peer is on another host, or does not allow it".to_owned()
+                });
                 return Err(format!(
-                    "no transport reaches it: not verbs ({verbs}), nor TCP ({tcp})"
+                    "no transport reaches it: not shared memory ({shm}), nor verbs ({verbs}), nor TCP ({tcp})"
                 ));
             }
             (verdict, ..) => {
@@ -130,11 +152,18 @@ impl<N: Network> Control<N> {
 }
 
 fn log_choice(peer: &str, info: &LinkInfo, has_device: bool) {
-    match info.passed_over.first() {
-        Some((_, reason)) if has_device => {
-            tracing::warn!("{peer} is reached by TCP, not verbs: {reason}")
+    let chosen = if info.transport == Transport::Tcp {
+        "TCP".to_owned()
+    } else {
+        info.transport.to_string()
+    };
+    if info.passed_over.is_empty() {
+        tracing::info!("{peer} is reached by {chosen}");
+    }
+    for (better, reason) in &info.passed_over {
+        match *better == Transport::Verbs && has_device {
+            true => tracing::warn!("{peer} is reached by {chosen}, not {better}: {reason}"),
+            false => tracing::info!("{peer} is reached by {chosen}, not {better}: {reason}"),
         }
-        Some((_, reason)) => tracing::info!("{peer} is reached by TCP, not verbs: {reason}"),
-        None => tracing::info!("{peer} is reached by {}", info.transport),
     }
 }

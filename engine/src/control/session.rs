@@ -14,7 +14,7 @@ use super::{ConnId, Control, Network, Role};
 use crate::lazy::Lazy;
 use crate::mailbox::{Acquaintance, Known, Mail, Ticket, lock};
 use crate::peer::BACKGROUND;
-use crate::{MAX_CONTEXTS, Peer};
+use crate::{MAX_CONTEXTS, Peer, Transport};
 
 /// News of a loss waits this long, so that what is still crossing the data path arrives first.
 const GRACE: Duration = Duration::from_millis(100);
@@ -219,10 +219,11 @@ impl<N: Network> Control<N> {
                 }
             }
             Message::Goodbye(reason) => return Err(reason.0),
-            Message::Transports { session: number, round, verbs, tcp } => {
+            Message::Transports { session: number, round, verbs, tcp, shm } => {
                 session.their_number = Some(number);
-                self.on_transports(incarnation, round, verbs, tcp)?
+                self.on_transports(incarnation, round, verbs, tcp, shm)?
             }
+            Message::Mapped(result) => self.on_mapped(incarnation, result),
             Message::Probe(offer) => self.on_probe(incarnation, &offer),
             Message::ProbeConnected => self.on_probe_connected(incarnation),
             Message::ProbeResult(result) => self.on_probe_result(incarnation, result),
@@ -241,8 +242,10 @@ impl<N: Network> Control<N> {
                         .trades
                         .checked_sub(1)
                         .ok_or("it answered a trade that was not asked for")?;
-                    let context = link.local;
-                    self.tell(context, Mail::Traded { handle, terms });
+                    let (context, is_shm) = (link.local, link.transport == Some(Transport::Shm));
+                    let mapped =
+                        terms.as_ref().filter(|_| is_shm).and_then(super::sharing::map_window);
+                    self.tell(context, Mail::Traded { handle, terms: terms.map(Box::new), mapped });
                 }
             }
             _ => return Err("it broke the control protocol".to_owned()),

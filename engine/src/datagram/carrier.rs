@@ -49,7 +49,14 @@ pub(super) struct Opened {
 pub(super) fn open(settings: &mut Builder) -> Result<Opened> {
     let near = Some(settings.listen.ip().to_canonical());
     settings.verbs.near = near;
-    let (device, sockets) = open_transports(settings, &Platform::Real)?;
+    settings.transports.retain(|&transport| transport != Transport::Shm);
+    if settings.transports.is_empty() {
+        return Err(Error::new(
+            ErrorKind::Unsupported,
+            "shared memory carries no datagrams; allow verbs or TCP",
+        ));
+    }
+    let (device, sockets, _) = open_transports(settings, &Platform::Real)?;
     let (node, choice) = (weftline_topology::current_node(), &settings.verbs);
     let named = choice.device.is_some() || choice.port.is_some() || choice.gid_index.is_some();
     let port =

@@ -77,6 +77,12 @@ impl Buffer {
         Some(unsafe { Vec::from_raw_parts(self.start.as_ptr(), self.len, capacity) })
     }
 
+    /// The file that it is in, if peers can map it.
+    #[inline]
+    pub(super) fn shared(&self) -> Option<&weftline_shm::Shared> {
+        if let Owner::Pool(slabs) = &self.owner { slabs.shared() } else { None }
+    }
+
     #[inline]
     pub(super) fn region(&self) -> Option<&Region> {
         match &self.owner {

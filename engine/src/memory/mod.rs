@@ -20,4 +20,5 @@ pub use device::DeviceMemory;
 pub(crate) use exposed::{Exposed, ExposedCounters};
 pub use payload::{Destination, Payload};
 pub use pool::Pool;
+pub(crate) use pool::Sharing;
 pub use shared::Memory;

@@ -140,6 +140,48 @@ impl Payload {
         Ok(())
     }
 
+    /// Copies `len` bytes from `at` to `offset` in a window.
+    #[inline(always)]
+    pub(crate) fn copy_to(
+        &self,
+        at: usize,
+        window: &Memory,
+        offset: usize,
+        len: usize,
+    ) -> Result<()> {
+        match &self.bytes {
+            Bytes::Owned(buffer) => window.write(offset, &buffer[at..at + len]),
+            Bytes::Shared(shared) => window.write(offset, &shared[at..at + len]),
+            Bytes::Memory(memory) => window.copy_from(offset, memory, at, len),
+            Bytes::None => Ok(()),
+        }
+    }
+
+    /// The same the other way, into a destination.
+    #[inline(always)]
+    pub(crate) fn copy_from(
+        &mut self,
+        at: usize,
+        window: &Memory,
+        offset: usize,
+        len: usize,
+    ) -> Result<()> {
+        match &mut self.bytes {
+            Bytes::Owned(buffer) => window.read(offset, &mut buffer[at..at + len]),
+            Bytes::Memory(memory) => memory.copy_from(at, window, offset, len),
+            Bytes::None | Bytes::Shared(_) => unreachable!("it is not a destination"),
+        }
+    }
+
+    /// Where a peer on this host can map it.
+    #[inline]
+    pub(crate) fn place(&self) -> Option<weftline_shm::Place> {
+        match self.buffer() {
+            Some(buffer) => Some(buffer.shared()?.place(buffer.start.as_ptr())),
+            None => self.memory()?.place(false),
+        }
+    }
+
     #[inline(always)]
     pub(crate) fn into_buffer(self) -> Option<Buffer> {
         drop(self.extra);

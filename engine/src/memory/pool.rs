@@ -5,6 +5,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use crossbeam_queue::ArrayQueue;
+use weftline_shm::Shared;
 use weftline_topology::NodeMemory;
 use weftline_verbs::{Access, Device, Region};
 
@@ -13,16 +14,54 @@ use crate::{Error, Result};
 
 const CACHE_LINE: usize = 64;
 
+/// What peers on this host may do with a pool's memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sharing {
+    None,
+    Read,
+    Write,
+}
+
+enum Backing {
+    Private(NodeMemory),
+    Shared(Shared),
+}
+
+impl Backing {
+    fn new(len: usize, node: Option<usize>, sharing: Sharing) -> Result<Self> {
+        match (sharing != Sharing::None)
+            .then(|| Shared::allocate(len, node, sharing == Sharing::Write))
+        {
+            Some(Ok(shared)) => return Ok(Self::Shared(shared)),
+            Some(Err(error)) => tracing::info!("peers on this host cannot map new memory: {error}"),
+            None => {}
+        }
+        NodeMemory::allocate(len, node).map(Self::Private).map_err(Error::resources)
+    }
+
+    #[inline]
+    fn as_ptr(&self) -> *mut u8 {
+        match self {
+            Self::Private(memory) => memory.as_ptr(),
+            Self::Shared(shared) => shared.as_ptr(),
+        }
+    }
+}
+
 pub(super) struct Slabs {
     /// Ahead of `memory`, so that it ends first.
     pub(super) region: Option<Region>,
-    memory: NodeMemory,
+    memory: Backing,
     /// The offsets of the buffers that nobody holds.
     free: ArrayQueue<usize>,
     buffer_len: usize,
 }
 
 impl Slabs {
+    #[inline]
+    pub(super) fn shared(&self) -> Option<&Shared> {
+        if let Backing::Shared(shared) = &self.memory { Some(shared) } else { None }
+    }
     #[inline]
     pub(super) fn put_back(&self, start: NonNull<u8>) {
         let pushed = self.free.push(start.as_ptr() as usize - self.memory.as_ptr() as usize);
@@ -41,13 +80,14 @@ impl Pool {
         buffer_len: usize,
         node: Option<usize>,
         device: Option<&Arc<Device>>,
+        sharing: Sharing,
     ) -> Result<Self> {
         let stride = buffer_len.max(1).checked_next_multiple_of(CACHE_LINE);
         let total = stride.and_then(|stride| stride.checked_mul(count)).filter(|&total| total > 0);
         let total = total.ok_or_else(|| {
             Error::invalid(format!("a pool cannot have {count} buffers of {buffer_len} bytes"))
         })?;
-        let memory = NodeMemory::allocate(total, node).map_err(Error::resources)?;
+        let memory = Backing::new(total, node, sharing)?;
         // A peer reads a long message straight from its buffer.
         let access = Access { local_write: true, remote_read: true, ..Access::default() };
         // SAFETY: peers may not write.

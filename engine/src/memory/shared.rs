@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering, fence};
 use std::sync::{Arc, OnceLock};
 
+use weftline_shm::{Mapping, Place};
 use weftline_transport::racy_copy;
 use weftline_verbs::{Access, Device, Region};
 
@@ -15,6 +16,8 @@ use crate::{AtomicOp, Error, ErrorKind, Number, Result};
 enum Store {
     /// Never borrowed as a slice while it is here.
     Host(Buffer),
+    /// A peer's, and the mapping that keeps it.
+    Peer(Buffer, #[expect(dead_code, reason = "it is only kept")] Mapping),
     Device(Box<dyn DeviceMemory>),
 }
 
@@ -48,15 +51,22 @@ pub struct Memory {
 /// `number` must be valid, and aligned for the size in `spec`.
 unsafe fn apply(number: *mut u8, spec: Spec, operand: u64) -> u64 {
     let (set, get) = (Ordering::AcqRel, Ordering::Acquire);
-    if spec.size() == 4 {
-        // SAFETY: the caller vouches for it.
-        let number = unsafe { AtomicU32::from_ptr(number.cast()) };
-        let update = |old: u32| Some(spec.combine(old.into(), operand) as u32);
-        return number.fetch_update(set, get, update).unwrap_or_else(|old| old).into();
+    macro_rules! on {
+        ($atomic:ty, $word:ty) => {{
+            // SAFETY: the caller vouches for it.
+            let (number, word) = (unsafe { <$atomic>::from_ptr(number.cast()) }, operand as $word);
+            let combine = |old: $word| Some(spec.combine(old.into(), operand) as $word);
+            u64::from(match spec.op {
+                AtomicOp::Add if spec.is_integer() => number.fetch_add(word, set),
+                AtomicOp::Swap => number.swap(word, set),
+                AtomicOp::CompareSwap(expected) => number
+                    .compare_exchange(expected as $word, word, set, get)
+                    .unwrap_or_else(|old| old),
+                _ => number.fetch_update(set, get, combine).unwrap_or_else(|old| old),
+            })
+        }};
     }
-    // SAFETY: as above.
-    let number = unsafe { AtomicU64::from_ptr(number.cast()) };
-    number.fetch_update(set, get, |old| Some(spec.combine(old, operand))).unwrap_or_else(|old| old)
+    if spec.size() == 4 { on!(AtomicU32, u32) } else { on!(AtomicU64, u64) }
 }
 
 impl Memory {
@@ -69,6 +79,51 @@ impl Memory {
     /// Takes over memory that the CPU cannot touch. It takes no atomics.
     pub fn on_device(memory: impl DeviceMemory) -> Self {
         Self::over(memory.size(), Store::Device(Box::new(memory)))
+    }
+
+    /// Maps a peer's window. Unless it is `writable`, a write to it is a fault, so no user may be given it.
+    pub(crate) fn of_peer(place: Place, len: u64, writable: bool) -> Result<Self> {
+        let mapping = Mapping::open(&place.handle, writable).map_err(Error::resources)?;
+        let start = usize::try_from(len).ok().and_then(|len| mapping.locate(place.offset, len));
+        let start = start
+            .and_then(std::ptr::NonNull::new)
+            .ok_or_else(|| Error::invalid("the peer's window lies outside its file"))?;
+        mapping.populate();
+        // SAFETY: the range is inside the mapping, which lasts as long as the buffer, and which is never borrowed.
+        let buffer = unsafe { Buffer::from_raw(start, len as usize) };
+        Ok(Self::over(buffer.len, Store::Peer(buffer, mapping)))
+    }
+
+    /// Where a peer can map it: to read, or if `writable` to write too.
+    #[inline]
+    pub(crate) fn place(&self, writable: bool) -> Option<Place> {
+        let Store::Host(buffer) = &self.whole.store else { return None };
+        buffer.shared().filter(|it| it.is_writable() || !writable).map(|it| it.place(self.as_ptr()))
+    }
+
+    /// Copies `len` bytes from `at` in other memory to `offset`. The two may overlap.
+    pub(super) fn copy_from(
+        &self,
+        offset: usize,
+        other: &Self,
+        at: usize,
+        len: usize,
+    ) -> Result<()> {
+        self.locate(offset, len).and(other.locate(at, len))?;
+        let (to, from) = (self.as_ptr().wrapping_add(offset), other.as_ptr().wrapping_add(at));
+        if self.is_on_device() || other.is_on_device() || to.addr().abs_diff(from.addr()) < len {
+            let mut piece = [0; 16 * 1024];
+            return (0..len).step_by(piece.len()).try_for_each(|done| {
+                let piece = &mut piece[..(len - done).min(16 * 1024)];
+                other.read(at + done, piece)?;
+                self.write(offset + done, piece)
+            });
+        }
+        fence(Ordering::Release);
+        // SAFETY: both ranges are inside host memory, and are apart.
+        unsafe { racy_copy(to, from, len) };
+        fence(Ordering::Acquire);
+        Ok(())
     }
 
     fn over(len: usize, store: Store) -> Self {
@@ -98,7 +153,9 @@ impl Memory {
     #[inline]
     pub fn as_ptr(&self) -> *mut u8 {
         match &self.whole.store {
-            Store::Host(buffer) => buffer.start.as_ptr().wrapping_add(self.offset),
+            Store::Host(buffer) | Store::Peer(buffer, _) => {
+                buffer.start.as_ptr().wrapping_add(self.offset)
+            }
             Store::Device(_) => std::ptr::null_mut(),
         }
     }
@@ -116,7 +173,7 @@ impl Memory {
         let at = self.locate(offset, out.len())?;
         match &self.whole.store {
             // SAFETY: the range is inside the memory, of which no slice exists to overlap it.
-            Store::Host(buffer) => unsafe {
+            Store::Host(buffer) | Store::Peer(buffer, _) => unsafe {
                 racy_copy(out.as_mut_ptr(), buffer.start.as_ptr().add(at), out.len())
             },
             Store::Device(_) if out.is_empty() => {}
@@ -135,7 +192,7 @@ impl Memory {
         fence(Ordering::Release);
         match &self.whole.store {
             // SAFETY: as above.
-            Store::Host(buffer) => unsafe {
+            Store::Host(buffer) | Store::Peer(buffer, _) => unsafe {
                 racy_copy(buffer.start.as_ptr().add(at), bytes.as_ptr(), bytes.len())
             },
             Store::Device(_) if bytes.is_empty() => {}
@@ -188,15 +245,21 @@ impl Memory {
         }
     }
 
-    /// The whole buffer that it was made from, once no clone, slice, window or operation shares it.
+    /// The whole buffer that it was made from, once no clone, slice, window or operation shares it. Memory
+    /// that peers can map is copied, since one that was lost may still write to it.
     pub fn into_buffer(self) -> Result<Buffer, Self> {
-        if self.is_on_device() {
+        if !matches!(self.whole.store, Store::Host(_)) {
             return Err(self);
         }
         let Whole { local, store, .. } =
             Arc::try_unwrap(self.whole).map_err(|whole| Self { whole, ..self })?;
         drop(local);
-        let Store::Host(buffer) = store else { unreachable!("it is not on a device") };
+        let Store::Host(buffer) = store else { unreachable!("it is the host's") };
+        if buffer.shared().is_some_and(|shared| shared.is_writable()) {
+            let mut copy = vec![0; buffer.len];
+            Self::new(buffer).read(0, &mut copy).expect("it is on the host");
+            return Ok(copy.into());
+        }
         Ok(buffer)
     }
 
@@ -204,7 +267,7 @@ impl Memory {
     #[inline]
     pub(super) fn nic_address(&self) -> *mut u8 {
         match &self.whole.store {
-            Store::Host(_) => self.as_ptr(),
+            Store::Host(_) | Store::Peer(..) => self.as_ptr(),
             Store::Device(device) => {
                 let start = device.dma_buf().map_or(0, |(_, offset)| offset as usize);
                 std::ptr::without_provenance_mut(start.wrapping_add(self.offset))

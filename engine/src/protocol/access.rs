@@ -14,8 +14,7 @@ use super::wire::{Frame, Place};
 use super::{Protocol, Purpose, Violation, credit};
 use crate::wires::{Use, Wires};
 use crate::{
-    AtomicOp, EAGER_LIMIT, Error, Kind, Level, Payload, Refused, RemoteWindow, Request, Result,
-    atomic,
+    AtomicOp, EAGER_LIMIT, Error, Level, Payload, Refused, RemoteWindow, Request, Result, atomic,
 };
 
 /// The pieces of reads that a link may have unanswered, which bounds what the target must queue.
@@ -65,7 +64,7 @@ impl Protocol {
         wires: &mut Wires,
         handle: RemoteWindow,
         access: Access,
-        payload: Payload,
+        mut payload: Payload,
         options: Options,
     ) -> Result<Request, Refused> {
         let (id, plan, paid) = match self.admit_access(handle, &access, &payload, &options) {
@@ -75,10 +74,28 @@ impl Protocol {
                 return Err(Refused { error, buffer });
             }
         };
-        if let Some((plan, _)) = &plan
-            && self.write_at_once(wires, handle.index, &access, plan, &payload, &options)
-        {
-            return Ok(self.complete_at_once(wires, id, Kind::Write, payload, options));
+        if let Some((plan, _)) = &plan {
+            let ended = match plan.path {
+                Path::Mapped => self.touch_at_once(
+                    wires,
+                    (id, handle.index),
+                    (&access, plan),
+                    &mut payload,
+                    &options,
+                ),
+                _ => self
+                    .write_at_once(wires, handle.index, &access, plan, &payload, &options)
+                    .then_some(Ok(())),
+            };
+            if let Some(result) = ended {
+                return Ok(self.complete_at_once(
+                    wires,
+                    id,
+                    (access.verb, result),
+                    payload,
+                    options,
+                ));
+            }
         }
         self.remote_windows[handle.index].users += 1;
         let (retraded, started, range, within, emitted, asked, filled, error) = Default::default();
@@ -125,7 +142,8 @@ impl Protocol {
         let (Standing::Current(_), Some(terms)) = (window.standing, &window.terms) else {
             return Ok((id, None, false));
         };
-        let plan = match access.plan(payload.len(), terms, &self.links[id]) {
+        let plan = match access.plan(payload.len(), terms, window.mapped.is_some(), &self.links[id])
+        {
             Ok(plan) => (plan, window.standing),
             Err(Refusal { provisional: true, .. }) => return Ok((id, None, false)),
             Err(refusal) => return Err(refusal.error),
@@ -169,6 +187,7 @@ impl Protocol {
             return false;
         };
         payload.copy_out(0, space);
+        link.effects.frames = link.sent;
         true
     }
 
@@ -182,7 +201,7 @@ impl Protocol {
             return Ok(false);
         };
         if job.plan.is_none_or(|(_, standing)| standing != window.standing) {
-            match job.access.plan(op.len, terms, link) {
+            match job.access.plan(op.len, terms, window.mapped.is_some(), link) {
                 Ok(plan) => job.plan = Some((plan, window.standing)),
                 Err(Refusal { provisional: true, .. })
                     if !std::mem::replace(&mut job.retraded, true) =>
@@ -221,6 +240,7 @@ impl Protocol {
         }
         match self.jobs[job].plan().path {
             Path::Native => self.start_native(wires, index, job),
+            Path::Mapped => self.start_mapped(wires, index, job),
             Path::Bulk => self.start_bulk(wires, index, job),
             Path::Frames => self.send_pieces(wires, index, job),
         }
@@ -228,7 +248,7 @@ impl Protocol {
 
     /// From here on the access holds up fences and revocations.
     #[inline]
-    fn mark_started(&mut self, id: LinkId, job: u32) {
+    pub(super) fn mark_started(&mut self, id: LinkId, job: u32) {
         let job = &mut self.jobs[job];
         if !std::mem::replace(&mut job.started, true) {
             self.remote_windows[job.window].started += 1;

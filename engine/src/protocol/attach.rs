@@ -13,7 +13,7 @@ use super::wire::Frame;
 use super::{Protocol, Violation};
 use crate::mailbox::Command;
 use crate::terms::Terms;
-use crate::{Error, ErrorKind, RemoteWindow, Result, Rights, Target, WindowInfo};
+use crate::{Error, ErrorKind, Memory, RemoteWindow, Result, Rights, Target, WindowInfo};
 
 const MOST_ATTACHED: usize = 1 << 20;
 
@@ -35,6 +35,7 @@ pub(super) struct Attached {
     pub(super) standing: Standing,
     /// The latest terms, which a started access goes on using.
     pub(super) terms: Option<Terms>,
+    pub(super) mapped: Option<Memory>,
     /// Why it takes no new access, and why those that it has taken cannot start.
     refusal: Option<Error>,
     pub(super) failure: Option<Error>,
@@ -46,7 +47,7 @@ pub(super) struct Attached {
 
 impl Attached {
     fn fail(&mut self, error: Error) {
-        (self.refusal, self.failure) = (Some(error.clone()), Some(error));
+        (self.refusal, self.failure, self.mapped) = (Some(error.clone()), Some(error), None);
     }
 }
 
@@ -67,6 +68,7 @@ impl Protocol {
             key,
             standing,
             terms,
+            mapped: None,
             refusal,
             failure,
             users,
@@ -100,7 +102,7 @@ impl Protocol {
         }
     }
 
-    pub(super) fn on_traded(&mut self, handle: u64, terms: Option<Terms>) {
+    pub(super) fn on_traded(&mut self, handle: u64, terms: Option<Terms>, mapped: Option<Memory>) {
         let serial = (handle >> 32) as u32;
         let window = self.remote_windows.get_mut(handle as u32);
         let Some(window) = window.filter(|window| window.standing == Standing::Trading(serial))
@@ -110,7 +112,7 @@ impl Protocol {
         let Some(id) = window.link else { return };
         window.standing = Standing::Current(serial);
         match terms {
-            Some(terms) => window.terms = Some(terms),
+            Some(terms) => (window.terms, window.mapped) = (Some(terms), mapped),
             None => {
                 let text = format!(
                     "{} has no window with that key; ask it for a new one",

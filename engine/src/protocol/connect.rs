@@ -325,9 +325,8 @@ impl Protocol {
         let route = self.routes.get_mut(&target.peer).expect("a link has a route");
         route.wrecks.retain(|wreck| wreck.target != target);
         route.lost_links.retain(|(lost, _)| *lost != target);
-        if let Some((Transport::Verbs, reason)) = open.info.passed_over.first()
-            && self.shared.settings.transports.contains(&Transport::Verbs)
-        {
+        let is_allowed = |it: &&(Transport, _)| self.shared.settings.transports.contains(&it.0);
+        if let Some((_, reason)) = open.info.passed_over.iter().find(is_allowed) {
             let (transport, reason) = (open.info.transport, reason.clone());
             self.events.push(Event::FellBack { target, transport, reason });
         }

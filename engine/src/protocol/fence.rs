@@ -85,8 +85,8 @@ impl Protocol {
             return Step::Taken;
         }
         let link = &self.links[id];
-        // On a stream all that follows is led by a frame, and the target handles frames in order.
-        let mark = if link.wire.is_native() { link.effects } else { Mark::default() };
+        // Elsewhere all that follows is led by a frame, and the target handles frames in order.
+        let mark = if link.wire.is_direct() { link.effects } else { Mark::default() };
         if !(link.starved.is_empty() && link.accesses == 0 && link.confirmed.covers(mark)) {
             return self.probe(wires, id, mark);
         }

@@ -219,11 +219,11 @@ impl Link {
         self.state == State::Up && self.waiting.is_empty()
     }
 
-    /// Whether a frame at this level needs the peer's acknowledgement. A native transport reports
-    /// arrival by itself.
+    /// Whether a frame at this level needs the peer's acknowledgement. Some transports report
+    /// arrival by themselves.
     #[inline]
     pub(super) fn needs_ack(&self, level: Level) -> bool {
-        level > if self.wire.is_native() { Level::Transmit } else { Level::Inject }
+        level > if self.wire.is_direct() { Level::Transmit } else { Level::Inject }
     }
 
     /// The latest frame's number that has these low bits.

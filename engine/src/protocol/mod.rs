@@ -15,6 +15,7 @@ mod explain;
 mod fence;
 mod link;
 mod loss;
+mod mapped;
 mod matching;
 mod notify;
 mod operation;
@@ -259,7 +260,9 @@ impl Protocol {
                         wires.attach_bulk(self.links[id].wire, stream);
                     }
                 }
-                Mail::Traded { handle, terms } => self.on_traded(handle, terms),
+                Mail::Traded { handle, terms, mapped } => {
+                    self.on_traded(handle, terms.map(|it| *it), mapped)
+                }
                 Mail::WindowDropped { key } => self.on_window_dropped(wires, key),
             }
         }

@@ -13,9 +13,7 @@ use super::wire::Header;
 use super::{Protocol, Purpose, Violation, credit};
 use crate::lazy::Lazy;
 use crate::wires::Wires;
-use crate::{
-    Buffer, Completion, Counter, Error, ErrorKind, Kind, Level, Payload, Request, Result, atomic,
-};
+use crate::{Buffer, Completion, Counter, Error, ErrorKind, Kind, Level, Payload, Request, Result};
 
 #[derive(Debug, Default)]
 pub(crate) struct Options {
@@ -142,11 +140,7 @@ impl Protocol {
     pub(super) fn kind_of(&self, op: &Op) -> Kind {
         match op.task {
             Task::Send { .. } => Kind::Send,
-            Task::Access(job) => match self.jobs[job].access.verb {
-                Verb::Write => Kind::Write,
-                Verb::Read => Kind::Read,
-                Verb::Atomic { .. } => Kind::Atomic,
-            },
+            Task::Access(job) => self.jobs[job].access.verb.kind(),
         }
     }
 
@@ -297,59 +291,72 @@ impl Protocol {
         if std::mem::replace(&mut op.reported, true) {
             return;
         }
-        let (payload, mut word) = (std::mem::take(&mut op.payload), None);
-        let (kind, ours) = match op.task {
-            Task::Send { injected, .. } => (Kind::Send, injected),
-            Task::Access(job) => match self.jobs[job].access.verb {
-                Verb::Write => (Kind::Write, false),
-                Verb::Read => (Kind::Read, false),
-                Verb::Atomic { fetch, .. } => {
-                    word = (fetch && result.is_ok()).then(|| {
-                        let mut bytes = [0; 8];
-                        payload.copy_out(0, &mut bytes[..op.len]);
-                        atomic::operand(&bytes)
-                    });
-                    (Kind::Atomic, true)
-                }
-            },
+        let (verb, injected) = match op.task {
+            Task::Send { injected, .. } => (None, injected),
+            Task::Access(job) => (Some(self.jobs[job].access.verb), false),
         };
-        let (request, len) =
-            (Request { index, serial: op.serial }, if result.is_ok() { op.len } else { 0 });
+        let (request, payload) =
+            (Request { index, serial: op.serial }, (op.len, std::mem::take(&mut op.payload)));
         let options = Options { counter: op.options.counter.take(), ..op.options };
-        let buffer = self.user_buffer(payload, ours);
-        let (word, has_fetched) = (word.unwrap_or(0), word.is_some());
-        let done = Completion {
-            len,
-            word,
-            has_fetched,
-            buffer,
-            ..Completion::new(request, options.user, kind, result)
-        };
+        let done = self.completion(request, options.user, verb, injected, payload, result);
         self.deliver(done, options);
     }
 
-    /// Ends an operation whose one frame has just been written, with no need to keep it.
+    /// Ends an access that was done as it was posted, with no need to keep it.
     #[inline(always)]
     pub(super) fn complete_at_once(
         &mut self,
         wires: &mut Wires,
         id: LinkId,
-        kind: Kind,
+        (verb, result): (Verb, Result<()>),
         payload: Payload,
         options: Options,
     ) -> Request {
-        let link = &mut self.links[id];
-        link.effects.frames = link.sent;
-        self.kick(wires, id, options.batch);
+        if self.links[id].unsubmitted {
+            self.kick(wires, id, options.batch);
+        }
         self.tx.reserve();
-        let (request, len) = (Request { index: ENDED, serial: self.next_serial() }, payload.len());
-        let done = Completion {
-            len,
-            buffer: payload.into_buffer(),
-            ..Completion::new(request, options.user, kind, Ok(()))
-        };
+        let request = Request { index: ENDED, serial: self.next_serial() };
+        let done = self.completion(
+            request,
+            options.user,
+            Some(verb),
+            false,
+            (payload.len(), payload),
+            result,
+        );
         self.deliver(done, options);
         request
+    }
+
+    /// `verb` is `None` for a send. `len` is the payload's, which a transport may still have.
+    #[inline(always)]
+    fn completion(
+        &mut self,
+        request: Request,
+        user: u64,
+        verb: Option<Verb>,
+        injected: bool,
+        (len, payload): (usize, Payload),
+        result: Result<()>,
+    ) -> Completion {
+        let fetched = (matches!(verb, Some(Verb::Atomic { fetch: true, .. })) && result.is_ok())
+            .then(|| {
+                let mut bytes = [0; 8];
+                payload.copy_out(0, &mut bytes[..len]);
+                u64::from_le_bytes(bytes)
+            });
+        let (kind, len) =
+            (verb.map_or(Kind::Send, Verb::kind), if result.is_ok() { len } else { 0 });
+        let buffer = self.user_buffer(payload, injected || kind == Kind::Atomic);
+        let (word, has_fetched) = (fetched.unwrap_or(0), fetched.is_some());
+        Completion {
+            len,
+            word,
+            has_fetched,
+            buffer,
+            ..Completion::new(request, user, kind, result)
+        }
     }
 
     #[inline(always)]

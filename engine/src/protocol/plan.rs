@@ -6,7 +6,7 @@ use super::link::Link;
 use super::wire::{Event, Note, Touch};
 use crate::atomic::Spec;
 use crate::terms::{Part, Terms};
-use crate::{EAGER_LIMIT, Error, ErrorKind, MAX_COUNTERS, Ranges, Rights};
+use crate::{EAGER_LIMIT, Error, ErrorKind, Kind, MAX_COUNTERS, Ranges, Rights};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Verb {
@@ -24,6 +24,15 @@ impl Verb {
     #[inline]
     pub(super) fn fetches(self) -> bool {
         matches!(self, Self::Read | Self::Atomic { fetch: true, .. })
+    }
+
+    #[inline]
+    pub(super) fn kind(self) -> Kind {
+        match self {
+            Self::Write => Kind::Write,
+            Self::Read => Kind::Read,
+            Self::Atomic { .. } => Kind::Atomic,
+        }
     }
 
     #[inline]
@@ -49,6 +58,8 @@ pub(crate) struct Access {
 pub(super) enum Path {
     /// The NIC does it.
     Native,
+    /// This thread does it, in its mapping of the window.
+    Mapped,
     /// One long range, over the bulk stream.
     Bulk,
     /// The target serves it, a frame for each piece.
@@ -80,7 +91,13 @@ fn refuse<T>(kind: ErrorKind, provisional: bool, text: std::fmt::Arguments) -> R
 impl Access {
     /// The plan for moving `len` bytes.
     #[inline(always)]
-    pub(super) fn plan(&self, len: usize, terms: &Terms, link: &Link) -> Result<Plan, Refusal> {
+    pub(super) fn plan(
+        &self,
+        len: usize,
+        terms: &Terms,
+        mapped: bool,
+        link: &Link,
+    ) -> Result<Plan, Refusal> {
         let (touch, right) = self.verb.touch();
         if !Rights(terms.rights).contains(right) {
             return refuse(
@@ -102,6 +119,7 @@ impl Access {
         let long = len > EAGER_LIMIT && self.ranges.count() == 1 && touch != Touch::Atomic;
         let path = match native {
             true => Path::Native,
+            false if mapped && len > 0 => Path::Mapped,
             false if long && !on_device && !link.wire.is_native() => Path::Bulk,
             false => Path::Frames,
         };

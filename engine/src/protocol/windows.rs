@@ -60,6 +60,8 @@ pub(super) struct Served {
     pub(super) accesses: Option<Counter>,
     short_name: u32,
     pub(super) changes: VecDeque<Change>,
+    /// Why a peer that is lost may still write to it.
+    haunted: Option<Error>,
 }
 
 impl Served {
@@ -86,7 +88,14 @@ impl Served {
                 .map(|(first, chunk)| (*first, chunk.native()))
                 .collect(),
             short_name: self.short_name.try_into().ok(),
+            place: self.place(),
+            direct: self.options.direct,
         }
+    }
+
+    /// Only memory that was allocated for windows is mapped, and only as a whole window.
+    fn place(&self) -> Option<weftline_shm::Place> {
+        self.regions.first().filter(|_| !self.dynamic)?.memory().place(true)
     }
 
     fn resize_counters(&mut self, count: usize, device: Option<&Arc<Device>>) -> Result<()> {
@@ -154,6 +163,7 @@ impl Protocol {
             accesses: accesses.clone(),
             short_name: self.short_names.next_index(),
             changes: VecDeque::new(),
+            haunted: None,
         };
         served.resize_counters(options.counters, wires.device())?;
         if let Some(memory) = &memory {
@@ -332,6 +342,23 @@ impl Protocol {
         Ok(())
     }
 
+    pub(crate) fn on_still_inside(&mut self, id: LinkId) {
+        let (link, listings) = (&self.links[id], lock(&self.desk.windows));
+        let text = format!(
+            "{} was lost while stopped in an access, which it may yet finish; do not use the window's memory again",
+            link.peer_name
+        );
+        for (key, served) in self.served.iter_mut().filter(|(_, served)| served.place().is_some()) {
+            let is_listed = listings
+                .get(key)
+                .zip(link.ticket)
+                .is_some_and(|(it, ticket)| it.holders.contains(&ticket));
+            if is_listed || served.changes.iter().any(|change| change.holders.contains(&id)) {
+                served.haunted = Some(Error::new(ErrorKind::OutcomeUnknown, &text));
+            }
+        }
+    }
+
     /// A link is gone, and with it its origin's hold on every window.
     pub(super) fn release_windows(&mut self, id: LinkId, ticket: Ticket) {
         lock(&self.desk.windows)
@@ -360,6 +387,8 @@ impl Protocol {
         {
             let (change, user) =
                 (served.changes.pop_front().expect("there is one"), served.options.user);
+            let result =
+                served.haunted.take_if(|_| change.loss == Loss::Window).map_or(Ok(()), Err);
             match change.loss {
                 Loss::Counters => {}
                 Loss::Region { offset } => {
@@ -371,7 +400,7 @@ impl Protocol {
                 }
             }
             if let Some(request) = change.request {
-                self.rx.push(Completion::new(request, user, change.kind(), Ok(())));
+                self.rx.push(Completion::new(request, user, change.kind(), result));
             }
         }
     }

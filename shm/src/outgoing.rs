@@ -1,0 +1,225 @@
+//! What a link writes: frames, gathered into records, and bulk data or its places.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::Relaxed;
+
+use weftline_transport::frame::{self, COUNT_START, PREFIX_LEN};
+use weftline_transport::{Flow, Gauge, LinkId, Outcome, Sink, Work, racy_copy};
+
+use crate::connection::{BELL_BIT, Connection, READS_PROCESS, View};
+use crate::ring::{HEADER_LEN, Record, Words, Writer};
+use crate::source::{SPAN_LEN, Span};
+use crate::{Place, gate};
+
+pub(crate) const FRAMES: u8 = 1;
+pub(crate) const BYTES: u8 = 2;
+pub(crate) const SPAN: u8 = 3;
+
+/// A record of frames is published at about this length, so that its reader can start on it.
+const GATHERED_LEN: usize = 1024 - HEADER_LEN;
+const BYTES_LEN: usize = 8192 - HEADER_LEN;
+/// A frame waits behind the copies that were asked for before it, so those are kept short and few.
+pub(crate) const LONGEST_SPAN: usize = 256 * 1024;
+const MOST_UNCOPIED: usize = 8 * LONGEST_SPAN;
+
+pub(crate) struct Outgoing {
+    writer: Writer,
+    /// The bytes of frames in the record that is not published yet, and how many it may take.
+    filled: usize,
+    limit: usize,
+    /// The frames that have been written, and those that have been submitted.
+    frames: u32,
+    submitted: u32,
+    awaited: bool,
+    /// The caller is to hear how many have arrived.
+    owes_news: bool,
+    /// The other end shut its gate before something was published.
+    pub(crate) refused: bool,
+    /// They shrink as they are written.
+    pushes: VecDeque<(Work, Option<Place>)>,
+    /// For each span that is not known to be copied: its record's end, its length, and a last one's token.
+    spans: VecDeque<(u64, usize, Option<u32>)>,
+    uncopied: usize,
+    gauge: Gauge,
+}
+
+impl Outgoing {
+    pub(crate) fn new() -> Self {
+        Self {
+            writer: Writer::default(),
+            filled: 0,
+            limit: 0,
+            frames: COUNT_START,
+            submitted: COUNT_START,
+            awaited: false,
+            owes_news: false,
+            refused: false,
+            pushes: VecDeque::new(),
+            spans: VecDeque::new(),
+            uncopied: 0,
+            gauge: Gauge::default(),
+        }
+    }
+
+    /// Whether a poll has something to do here.
+    #[inline(always)]
+    pub(crate) fn is_busy(&self) -> bool {
+        self.owes_news | self.refused | !self.pushes.is_empty() | !self.spans.is_empty()
+    }
+
+    pub(crate) fn is_settled(&self) -> bool {
+        self.filled == 0 && self.pushes.is_empty() && self.spans.is_empty()
+    }
+
+    #[inline(always)]
+    pub(crate) fn frame(
+        &mut self,
+        to: &Connection,
+        len: usize,
+        awaited: bool,
+    ) -> Option<&mut [u8]> {
+        let needed = PREFIX_LEN + len;
+        if self.filled + needed > self.limit && !self.open_record(to, needed) {
+            return None;
+        }
+        let start = to.outbound.payload(self.writer.payload::<View>()).wrapping_add(self.filled);
+        self.filled += needed;
+        self.frames = self.frames.wrapping_add(1);
+        self.awaited |= awaited;
+        // SAFETY: the bytes are in a record that the reader has not been given. They are only written
+        // here, so a peer that writes them too spoils nothing but its own input.
+        Some(frame::begin(unsafe { std::slice::from_raw_parts_mut(start, needed) }, len))
+    }
+
+    #[inline(never)]
+    fn open_record(&mut self, to: &Connection, needed: usize) -> bool {
+        assert!(needed <= crate::connection::LONGEST_RECORD);
+        self.publish_frames(to);
+        let has_room = self.has_room(to, needed);
+        if has_room {
+            self.limit = self.writer.room::<View>().min(GATHERED_LEN).max(needed);
+        }
+        has_room
+    }
+
+    #[inline]
+    fn has_room(&mut self, to: &Connection, len: usize) -> bool {
+        if self.writer.room::<View>() < len {
+            self.writer.refresh(&to.outbound);
+        }
+        self.writer.room::<View>() >= len
+    }
+
+    #[inline(always)]
+    fn publish(&mut self, to: &Connection, kind: u8, len: usize) {
+        self.refused |= gate::is_shut(&to.outbound);
+        self.writer.publish(&to.outbound, Record { kind, len });
+        self.limit = self.writer.room::<View>().min(GATHERED_LEN);
+        // No fence is needed: the reader watches on for a while after it has asked for the bell.
+        match to.outbound.load(BELL_BIT, Relaxed) {
+            0 => {}
+            bit => to.ring_bell(bit),
+        }
+    }
+
+    #[inline(always)]
+    fn publish_frames(&mut self, to: &Connection) {
+        if self.filled > 0 {
+            let len = std::mem::take(&mut self.filled);
+            self.publish(to, FRAMES, len);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn submit(&mut self, to: &Connection) {
+        self.publish_frames(to);
+        if !self.refused {
+            self.submitted = self.frames;
+            self.owes_news |= std::mem::take(&mut self.awaited);
+        }
+        if !self.pushes.is_empty() {
+            self.write_pushes(to);
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for `Transport::post`, until the token is reported. The place must be the segment's.
+    pub(crate) unsafe fn push(&mut self, work: Work, place: Option<Place>) {
+        self.pushes.push_back((work, place));
+    }
+
+    #[inline(never)]
+    fn write_pushes(&mut self, to: &Connection) {
+        self.publish_frames(to);
+        while let Some(&(Work { segment, token, .. }, place)) = self.pushes.front() {
+            let by_span = place.is_some() || to.outbound.load(READS_PROCESS, Relaxed) != 0;
+            let len = segment.len.min(if by_span { LONGEST_SPAN } else { BYTES_LEN });
+            let span = Span::new(segment.start, len, place).encode();
+            let (kind, from, record_len) = match by_span {
+                true => (SPAN, span.as_ptr().cast(), SPAN_LEN),
+                false => (BYTES, segment.start.cast_const(), len),
+            };
+            if self.uncopied >= MOST_UNCOPIED || !self.has_room(to, record_len) {
+                return;
+            }
+            let payload = to.outbound.payload(self.writer.payload::<View>());
+            // SAFETY: the record has room, and the bytes are the span's or lie in the lent segment.
+            unsafe { racy_copy(payload, from, record_len) };
+            self.publish(to, kind, record_len);
+
+            let last = (len == segment.len).then_some(token);
+            if by_span {
+                self.spans.push_back((self.writer.position, len, last));
+                self.uncopied += len;
+            } else if last.is_some() {
+                self.spans.push_back((0, 0, last));
+            }
+            let (work, place) = &mut self.pushes[0];
+            (work.segment.start, work.segment.len) =
+                (segment.start.wrapping_add(len), segment.len - len);
+            place.iter_mut().for_each(|place| place.offset += len as u64);
+            self.pushes.drain(..usize::from(last.is_some()));
+        }
+    }
+
+    /// Reports what has got across.
+    #[inline]
+    pub(crate) fn report(&mut self, id: LinkId, to: &Connection, sink: &mut impl Sink) {
+        if std::mem::take(&mut self.owes_news) {
+            sink.arrived(id, self.submitted);
+        }
+        if !self.spans.is_empty() {
+            self.writer.refresh(&to.outbound);
+        }
+        while let Some(&(_, len, token)) =
+            self.spans.front().filter(|it| it.0 <= self.writer.consumed)
+        {
+            self.spans.pop_front();
+            self.uncopied -= len;
+            token.into_iter().for_each(|token| sink.finished(token, Outcome::Done));
+        }
+    }
+
+    /// Writes the bulk data that has been waiting for room.
+    #[inline]
+    pub(crate) fn resume(&mut self, to: &Connection) {
+        if !self.pushes.is_empty() {
+            self.write_pushes(to);
+        }
+    }
+
+    pub(crate) fn flow(&mut self, to: &Connection) -> Flow {
+        self.gauge.read(self.writer.position, || {
+            self.writer.refresh(&to.outbound);
+            self.writer.consumed
+        })
+    }
+
+    /// Gives up all of its work. Our gate must be shut, so that no copy of it can succeed any more.
+    pub(crate) fn fail(&mut self, sink: &mut impl Sink) {
+        let written = self.spans.drain(..).filter_map(|(.., token)| token);
+        let tokens = written.chain(self.pushes.drain(..).map(|(work, _)| work.token));
+        tokens.for_each(|token| sink.finished(token, Outcome::Failed));
+    }
+}
