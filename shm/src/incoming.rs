@@ -133,7 +133,10 @@ impl Incoming {
             let copied = unsafe {
                 match span {
                     Some(span) => from.source.copy(segment.start, span),
-                    None => Ok(racy_copy(segment.start, payload, len)),
+                    None => {
+                        racy_copy(segment.start, payload, len);
+                        Ok(())
+                    }
                 }
             };
             let is_taken_back = span.is_some() && !gate::was_open(&from.outbound);

@@ -65,30 +65,31 @@ impl Source {
     #[inline]
     pub(crate) unsafe fn copy(&mut self, to: *mut u8, span: Span) -> Result<(), String> {
         let len = span.len as usize;
-        let mapping = match (span.token != 0).then(|| self.mapping(span)) {
-            Some(Ok(mapping)) => mapping,
-            unmapped => {
-                // SAFETY: the caller vouches for `to`.
-                return unsafe { self.read_process(to, span.address, len) }.map_err(|error| {
-                    let other = unmapped.and_then(Result::err);
-                    other.unwrap_or_else(|| format!("cannot read its memory: {error}"))
-                });
-            }
-        };
+        let mapped = (span.token != 0).then(|| self.bring_forward(span));
+        if mapped != Some(Ok(())) {
+            // SAFETY: the caller vouches for `to`.
+            let read = unsafe { self.read_process(to, span.address, len) };
+            let unmapped = mapped.and_then(Result::err);
+            return read.map_err(|error| {
+                unmapped.unwrap_or_else(|| format!("cannot read its memory: {error}"))
+            });
+        }
+        let (_, mapping) = &self.mappings[0];
         let from = mapping.locate(span.offset, len).ok_or("it named bytes outside its pool")?;
         // SAFETY: the source is inside a mapping, and the caller vouches for `to`.
         unsafe { racy_copy(to, from, len) };
         Ok(())
     }
 
+    /// Makes the span's pool the first of the mappings.
     #[inline]
-    fn mapping(&mut self, span: Span) -> Result<&Mapping, String> {
+    fn bring_forward(&mut self, span: Span) -> Result<(), String> {
         match self.mappings.iter().position(|(token, _)| *token == span.token) {
             Some(0) => {}
             Some(position) => self.mappings[..=position].rotate_right(1),
             None => self.map(span)?,
         }
-        Ok(&self.mappings[0].1)
+        Ok(())
     }
 
     #[cold]

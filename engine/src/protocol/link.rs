@@ -72,6 +72,9 @@ pub(super) struct Landing {
     pub(super) note: Option<Note>,
 }
 
+/// Operations, each with the number of its last frame.
+pub(super) type Numbered = Lazy<VecDeque<(u64, u32)>>;
+
 pub(super) struct Link {
     pub(super) state: State,
     pub(super) wire: Wire,
@@ -103,9 +106,9 @@ pub(super) struct Link {
     /// Messages that lack credit or room, and have stepped aside so that RMA can pass.
     pub(super) starved: Lazy<VecDeque<u32>>,
     /// Operations that end when the frame with their number has reached the peer's host.
-    pub(super) in_transit: Lazy<VecDeque<(u64, u32)>>,
+    pub(super) in_transit: Numbered,
     /// And those that end when the peer has handled it.
-    pub(super) unacknowledged: Lazy<VecDeque<(u64, u32)>>,
+    pub(super) unacknowledged: Numbered,
     pub(super) replies: Lazy<VecDeque<Reply>>,
     pub(super) intakes: Lazy<VecDeque<Intake>>,
     /// The peer's bulk accesses that are with the transport.

@@ -1,17 +1,15 @@
 //! The life of a tx operation: accepted, waiting, started, and ended exactly once.
 
-use std::collections::VecDeque;
-
 use weftline_transport::{Action, LinkId};
 
 use super::access::Job;
 use super::fence::Mark;
-use super::link::Link;
+use super::link::{Link, Numbered};
 use super::plan::Verb;
 use super::receive::ENDED;
 use super::wire::Header;
 use super::{Protocol, Purpose, Violation, credit};
-use crate::lazy::Lazy;
+
 use crate::wires::Wires;
 use crate::{Buffer, Completion, Counter, Error, ErrorKind, Kind, Level, Payload, Request, Result};
 
@@ -197,12 +195,7 @@ impl Protocol {
 
     /// Moves on the operations of a queue whose frames are among the link's first `frames`.
     #[inline]
-    fn pass_frames(
-        &mut self,
-        id: LinkId,
-        frames: u64,
-        queue: fn(&mut Link) -> &mut Lazy<VecDeque<(u64, u32)>>,
-    ) {
+    fn pass_frames(&mut self, id: LinkId, frames: u64, queue: fn(&mut Link) -> &mut Numbered) {
         while let Some(&(_, index)) =
             queue(&mut self.links[id]).front().filter(|(number, _)| *number <= frames)
         {

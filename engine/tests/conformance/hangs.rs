@@ -38,10 +38,11 @@ pub fn assert_every_wait_ends(
         context.send(peer, vec![1; LONG]).post(),
         context.send(peer, vec![1]).level(Level::Delivery).post(),
     ];
-    if context.link(peer).unwrap().unwrap().kind != Some(LinkKind::Rc) {
+    let link = context.link(peer).unwrap().unwrap();
+    if link.kind != Some(LinkKind::Rc) && link.transport != Transport::Shm {
         pending.push(context.read(remote, 0, vec![0]).post());
     }
-    // The fence keeps a NIC from serving it.
+    // The fence keeps a NIC, or a mapping, from serving it.
     pending.push(context.read(remote, 0, vec![0]).fence().post());
 
     let strike = || {

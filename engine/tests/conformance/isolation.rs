@@ -42,6 +42,8 @@ fn a_completed_long_write_lands_though_its_origin_is_dropped(fabric: Fabric) {
     match fabric.link_kind() {
         // The buffer is what a lost packet is sent again from, so it is held until the target has polled.
         Some(LinkKind::Ud) => pair.finish(A, write),
+        // And here the target copies from it.
+        None if fabric == Fabric::Shm => pair.finish(A, write),
         _ => pair.a.finish(0, write),
     };
     let Pair { a, mut b, .. } = pair;

@@ -15,6 +15,8 @@ pub const B: usize = 1;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fabric {
+    /// Shared memory.
+    Shm,
     /// TCP on io_uring.
     Tcp,
     /// TCP on epoll.
@@ -114,6 +116,7 @@ impl Fabric {
 
     pub fn transport(self) -> Transport {
         match self {
+            Self::Shm => Transport::Shm,
             Self::Tcp | Self::Epoll => Transport::Tcp,
             _ => Transport::Verbs,
         }
@@ -121,7 +124,7 @@ impl Fabric {
 
     pub fn link_kind(self) -> Option<LinkKind> {
         match self {
-            Self::Tcp | Self::Epoll => None,
+            Self::Shm | Self::Tcp | Self::Epoll => None,
             Self::Verbs | Self::Strict(_) => Some(LinkKind::Rc),
             Self::Ud(_) | Self::SimUd(_) | Self::VerbsUd => Some(LinkKind::Ud),
         }
@@ -136,7 +139,7 @@ impl Fabric {
     pub fn network(self) -> Option<Network> {
         match self {
             Self::Strict(network) | Self::Ud(network) | Self::SimUd(network) => Some(network),
-            Self::Tcp | Self::Epoll | Self::Verbs | Self::VerbsUd => None,
+            Self::Shm | Self::Tcp | Self::Epoll | Self::Verbs | Self::VerbsUd => None,
         }
     }
 
@@ -146,12 +149,15 @@ impl Fabric {
         if self == Self::Tcp { builder.io(Io::IoUring) } else { builder }
     }
 
-    /// Settings that allow every transport, with this fabric's device if it has one.
+    /// Settings that allow every transport but a better one, with this fabric's device if it has one.
     ///
     /// The timeout is longer than any test waits, so that it cannot stand in for a prompt failure.
     pub fn mixed(self, side: usize) -> Builder {
         let mut builder =
             Endpoint::builder().listen((Ipv4Addr::LOCALHOST, 0)).timeout(PATIENCE * 2);
+        if self != Self::Shm {
+            builder = builder.transports([Transport::Verbs, Transport::Tcp]);
+        }
         if let Some(network) = self.network() {
             builder = builder.verbs_library(network.library());
         }
@@ -183,7 +189,7 @@ impl Fabric {
 
     /// A count or a size: `emulated` where the CPU or the NIC may be a hundred times slower.
     pub fn scale<T>(self, native: T, emulated: T) -> T {
-        if self.transport() == Transport::Tcp { native } else { emulated }
+        if self.transport() == Transport::Verbs { emulated } else { native }
     }
 
     /// A timeout that a test can wait out, and that a live peer on a busy host still meets.

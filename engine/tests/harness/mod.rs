@@ -88,6 +88,12 @@ macro_rules! suite {
         $(with_processes: [$($process:ident),* $(,)?],)?
         $(without_epoll: [$($ring:ident),* $(,)?],)?
     ) => {
+        mod shm {
+            suite!(
+                @each Shm, cfg(test), $($($every)*)? $($($outside)*)? $($($real)*)? $($($logic)*)?
+                $($($boxed)*)? $($($alone)*)? $($($process)*)? $($($ring)*)?
+            );
+        }
         mod tcp {
             suite!(
                 @each Tcp, cfg(test), $($($every)*)? $($($outside)*)? $($($real)*)? $($($logic)*)?
