@@ -121,7 +121,7 @@ fn run(mut role: impl Role, mut poll: Poll, entered: &Receiver<Part>, timeout: D
             Err(TryRecvError::Disconnected) => return role.leave(),
         }
         if let Some(late) = Instant::now().checked_duration_since(due) {
-            let pause = role.tick(poll.registry(), late > timeout / 2);
+            let pause = role.tick(poll.registry(), late > timeout / 4);
             due = Instant::now() + pause.min(timeout / 8);
         }
     }
