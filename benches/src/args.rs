@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use anyhow::ensure;
 use clap::{Parser, value_parser};
 use weftline_verbs::Choice;
 
@@ -11,6 +12,7 @@ use crate::loops::{Operation, TESTS, Test};
 use crate::manner::Manner;
 use crate::measure::{Metric, Quota};
 use crate::plan::{self, Connection, IoChoice, Plan, Wire};
+use crate::ranks::{Limits, Traffic};
 
 const DEFAULT_PORT: u16 = 18515;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -18,6 +20,7 @@ const USAGE: &str =
     "weft TEST [FLAGS]            serve one client; with --persist, one after another
        weft TEST [FLAGS] HOST       be the client, which sets the test's parameters
        weft TEST [FLAGS] --local    run both sides, as two processes
+       weft TEST [FLAGS]            incast, alltoall or mesh: be one rank, under a launcher
        weft run -n N PROGRAM ...    start the N ranks of a group on this host
        weft info                    devices, nodes, limits, obstacles, and what would be chosen";
 
@@ -110,6 +113,12 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, help_heading = "How")]
     pub timeout: Option<Duration>,
 
+    /// Make mesh fail if a pair moves fewer MiB a second than this, either way
+    #[arg(long = "limit_bw", value_name = "MIB/SEC", value_parser = parse_limit, help_heading = "Output")]
+    limit_bw: Option<f64>,
+    /// Make mesh fail if a pair's typical latency is above this
+    #[arg(long = "limit_lat", value_name = "MICROSECONDS", value_parser = parse_limit, help_heading = "Output")]
+    limit_lat: Option<f64>,
     /// Also write the results as JSON
     #[arg(long = "out_json", help_heading = "Output")]
     out_json: bool,
@@ -125,6 +134,7 @@ pub enum Mode {
     Client(Plan, String),
     Local(Plan),
     Child(&'static Test),
+    Rank(Traffic, Plan),
 }
 
 impl Args {
@@ -152,7 +162,14 @@ impl Args {
     }
 
     fn mode(&self) -> anyhow::Result<Mode> {
-        use anyhow::ensure;
+        let traffic = Traffic::named(&self.test);
+        for (flag, limit) in [("--limit_bw", self.limit_bw), ("--limit_lat", self.limit_lat)] {
+            let applies = limit.is_none() || traffic == Some(Traffic::Mesh);
+            ensure!(applies, "{flag} does not apply to {}; drop it, or run mesh", self.test);
+        }
+        if let Some(traffic) = traffic {
+            return Ok(Mode::Rank(traffic, self.plan_for_a_group()?));
+        }
         let Some(test) = Test::named(&self.test) else {
             ensure!(self.host.is_none() && !self.local, "info describes this host; give no peer");
             let amounts = [self.size, self.tx_depth, self.rx_depth];
@@ -182,6 +199,41 @@ impl Args {
         } else {
             Mode::Server(test)
         })
+    }
+
+    fn plan_for_a_group(&self) -> anyhow::Result<Plan> {
+        let (name, manner) = (&self.test, self.manner);
+        let sides = [
+            ("HOST", self.host.is_some()),
+            ("--local", self.local),
+            ("--persist", self.persist),
+            ("--child", self.child),
+            ("--port", self.port.is_some()),
+        ];
+        for (flag, given) in sides {
+            ensure!(
+                !given,
+                "{flag} does not apply to {name}, which a launcher starts; try weft run -n 4 weft {name}"
+            );
+        }
+        let others = [
+            ("--all", self.all),
+            ("--threads", self.threads != 1),
+            ("--unreliable", self.unreliable),
+            ("--completion", manner.completion.is_some()),
+            ("-A", manner.atomic_type.is_some()),
+            ("--atomics", manner.atomic_domain.is_some()),
+            ("--notify-method", manner.notify_method.is_some()),
+            ("--counters", manner.counters.is_some()),
+            ("--recv-delay", manner.recv_delay.is_some()),
+        ];
+        for (flag, given) in others {
+            ensure!(!given, "{flag} does not apply to {name}; drop it");
+        }
+        let stream = Test::named("tag_bw").expect("it is one of the tests");
+        let plan = self.plan(stream);
+        plan.check(stream)?;
+        Ok(plan)
     }
 
     fn plan(&self, test: &Test) -> Plan {
@@ -227,6 +279,11 @@ impl Args {
         Choice { device, port, gid_index, near: None }
     }
 
+    /// What every pair of a mesh must reach.
+    pub fn limits(&self) -> Limits {
+        Limits { bandwidth: self.limit_bw, latency: self.limit_lat }
+    }
+
     /// Where the JSON goes, if it is wanted.
     pub fn json_path(&self) -> Option<PathBuf> {
         self.out_json_file.clone().or_else(|| self.out_json.then(|| "perftest_out.json".into()))
@@ -234,7 +291,7 @@ impl Args {
 }
 
 fn test_names() -> clap::builder::PossibleValuesParser {
-    TESTS.iter().map(|test| test.name).chain(["info"]).into()
+    TESTS.iter().map(|test| test.name).chain(Traffic::ALL.map(Traffic::name)).chain(["info"]).into()
 }
 
 /// The first paragraph of clap's complaint, which names the cause.
@@ -254,6 +311,11 @@ fn parse_size(text: &str) -> Result<usize, &'static str> {
         .unwrap_or((text, 0));
     let size = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(1 << shift));
     size.ok_or("give a whole number of bytes, such as 512, 64K, 1M or 2G")
+}
+
+fn parse_limit(text: &str) -> Result<f64, &'static str> {
+    let limit = text.parse().ok().filter(|limit: &f64| limit.is_finite() && *limit > 0.0);
+    limit.ok_or("give a number above 0, such as 1000 or 2.5")
 }
 
 pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {

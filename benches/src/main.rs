@@ -2,7 +2,8 @@
 //!
 //! Two processes agree on a [`plan`] over a side [`channel`]. Each opens an endpoint and runs one of
 //! the [`loops`] on a pinned [`worker`] for each context, while its main thread, the [`conductor`],
-//! keeps the two sides in step and watches for a stall.
+//! keeps the two sides in step and watches for a stall. The tests over a group are in [`ranks`], and
+//! [`launch`] starts one.
 
 #![deny(unsafe_code)]
 
@@ -17,6 +18,7 @@ mod manner;
 mod measure;
 mod pattern;
 mod plan;
+mod ranks;
 mod report;
 mod session;
 mod terminal;
@@ -43,6 +45,7 @@ fn main() -> ExitCode {
         Mode::Server(test) => session::serve(&args, test),
         Mode::Client(plan, host) => session::call(&args, &plan, &host),
         Mode::Local(plan) => local::run(args, &plan),
+        Mode::Rank(traffic, plan) => ranks::run(&args, traffic, &plan),
         Mode::Child(test) => return local::serve_parent(&args, test),
     };
     match result {

@@ -6,7 +6,8 @@ const STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
 /// The patterns that one thread of one side writes, at one size.
 #[derive(Clone, Copy, Debug)]
 pub struct Pattern {
-    thread: usize,
+    /// `None` between ranks.
+    thread: Option<usize>,
     size: usize,
     seed: u64,
 }
@@ -14,7 +15,12 @@ pub struct Pattern {
 impl Pattern {
     pub fn new(from_client: bool, thread: usize, size: usize) -> Self {
         let seed = mix(mix((thread as u64) << 1 | u64::from(from_client)) ^ size as u64);
-        Self { thread, size, seed }
+        Self { thread: Some(thread), size, seed }
+    }
+
+    /// Those that one rank sends to another.
+    pub fn between(from: usize, to: usize, size: usize) -> Self {
+        Self { thread: None, size, seed: mix(mix(mix(from as u64) ^ to as u64) ^ size as u64) }
     }
 
     /// Fills `bytes` with the start of the pattern of `iteration`.
@@ -48,9 +54,9 @@ impl Pattern {
             return Ok(());
         };
         anyhow::bail!(
-            "verification failed on thread {}, iteration {iteration}: byte {} of {} is {:#04x}, \
+            "verification failed on {}iteration {iteration}: byte {} of {} is {:#04x}, \
              not {:#04x}",
-            self.thread,
+            self.thread.map_or(String::new(), |thread| format!("thread {thread}, ")),
             at + index,
             self.size,
             found[index],

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use weftline::{Io, IoInfo, Transport};
+use weftline::{Io, IoInfo, LinkInfo, Transport};
 use weftline_verbs::Library;
 
 use crate::loops::datagram::Path;
@@ -16,7 +16,7 @@ use crate::plan::{Plan, Step, Wire};
 use crate::terminal::{print, printable};
 use crate::worker::Route;
 
-const FORMAT_VERSION: u32 = 1;
+pub const FORMAT_VERSION: u32 = 1;
 const BANDWIDTH_COLUMNS: &[&str] =
     &["#bytes", "#iterations", "BW peak[MiB/sec]", "BW average[MiB/sec]", "MsgRate[Mpps]"];
 const LATENCY_COLUMNS: &[&str] = &[
@@ -41,6 +41,13 @@ impl Output {
         let Some(path) = json else { return Ok(Self(None)) };
         let file = File::create(&path).with_context(|| format!("cannot write {path:?}"))?;
         Ok(Self(Some((path, file))))
+    }
+
+    /// Writes the JSON, if it is wanted.
+    pub fn write(&self, json: &impl Serialize) -> Result<()> {
+        let Some((path, file)) = &self.0 else { return Ok(()) };
+        let text = serde_json::to_string_pretty(json)?;
+        writeln!(&*file, "{text}").with_context(|| format!("cannot write {path:?}"))
     }
 }
 
@@ -129,13 +136,10 @@ impl Report {
             let ours = Vec::from_iter(routes.iter().filter_map(|route| route.io.as_ref()));
             info.note_io(&ours, routes.iter().filter_map(|route| route.partner_io));
         }
-        info.connection_type = link.kind.map_or_else(|| "TCP".into(), |kind| kind.to_string());
+        info.connection_type = connection_type(link);
         info.device = link.device.as_ref().map(printable);
         (info.gid_index, info.mtu) = (link.gid_index, link.mtu);
-        if self.asked == Wire::Auto && !link.passed_over.is_empty() {
-            let reasons = link.passed_over.iter().map(|(what, why)| format!("{what}: {why}"));
-            info.fallback_reason = Some(printable(reasons.collect::<Vec<_>>().join("; ")));
-        }
+        info.fallback_reason = fallback_reason(link).filter(|_| self.asked == Wire::Auto);
         self.announce(on_tcp)
     }
 
@@ -164,10 +168,8 @@ impl Report {
             return Ok(());
         }
         let TestInfo { fallback_reason, connection_type, .. } = &self.info;
-        if let Some(reason) = fallback_reason.as_ref().filter(|_| on_sockets && has_device()) {
-            tracing::warn!(
-                "this host has an RDMA device, but the test runs on {connection_type} ({reason})"
-            );
+        if let Some(reason) = fallback_reason.as_ref().filter(|_| on_sockets) {
+            warn_of_idle_device(connection_type, reason);
         }
         self.print_header()
     }
@@ -260,13 +262,9 @@ impl Report {
 
     /// Ends the table, and writes the JSON.
     pub fn finish(self) -> Result<()> {
-        let Some(Output(json)) = &self.output else { return Ok(()) };
-        if let Some((path, file)) = json {
-            let all_results = (self.rows.len() > 1).then_some(&self.rows[..]);
-            let json = Json { test_info: &self.info, results: self.rows.last(), all_results };
-            let text = serde_json::to_string_pretty(&json)?;
-            writeln!(&*file, "{text}").with_context(|| format!("cannot write {path:?}"))?;
-        }
+        let Some(output) = &self.output else { return Ok(()) };
+        let all_results = (self.rows.len() > 1).then_some(&self.rows[..]);
+        output.write(&Json { test_info: &self.info, results: self.rows.last(), all_results })?;
         print("-".repeat(self.line(&self.columns()).len()))
     }
 }
@@ -276,6 +274,22 @@ fn slowest(threads: impl Iterator<Item = Io>) -> Option<String> {
     threads.max_by_key(|&io| io == Io::Epoll).map(|io| io.to_string())
 }
 
-fn has_device() -> bool {
-    Library::system().and_then(Library::ports).is_ok_and(|ports| !ports.is_empty())
+/// `RC`, `UD`, `TCP` or `SHM`.
+pub fn connection_type(link: &LinkInfo) -> String {
+    link.kind.map_or_else(|| link.transport.to_string().to_uppercase(), |kind| kind.to_string())
+}
+
+/// Why a link is not on a better transport, if there is one.
+pub fn fallback_reason(link: &LinkInfo) -> Option<String> {
+    let reasons = link.passed_over.iter().map(|(what, why)| format!("{what}: {why}"));
+    reasons.reduce(|all, next| format!("{all}; {next}")).map(printable)
+}
+
+/// Warns that a run fell back to sockets, if this host has an RDMA device.
+pub fn warn_of_idle_device(connection_type: &str, reason: &str) {
+    if Library::system().and_then(Library::ports).is_ok_and(|ports| !ports.is_empty()) {
+        tracing::warn!(
+            "this host has an RDMA device, but the test runs on {connection_type} ({reason})"
+        );
+    }
 }

@@ -90,7 +90,7 @@ pub fn run_server(
 }
 
 /// Fails at once, rather than when a peer turns up, if what is required cannot be had.
-fn check_requirements(args: &Args) -> Result<()> {
+pub fn check_requirements(args: &Args) -> Result<()> {
     if args.transport == Wire::Verbs {
         let ports = Library::system().and_then(Library::ports);
         let chosen = ports.and_then(|ports| args.choice().choose(&ports).map(drop));
@@ -102,7 +102,8 @@ fn check_requirements(args: &Args) -> Result<()> {
     Ok(())
 }
 
-fn host_memory() -> Result<u64> {
+/// The bytes of memory that this host has.
+pub fn host_memory() -> Result<u64> {
     let total = Topology::discover()?.nodes().iter().map(|node| node.memory_bytes).sum();
     Ok(if total == 0 { ASSUMED_MEMORY } else { total })
 }
@@ -175,8 +176,14 @@ fn open_endpoint(
     args: &Args,
     plan: &Plan,
 ) -> Result<(Endpoint, Option<Builder>)> {
-    let mut builder = Endpoint::builder().listen(channel.local_address()?).contexts(plan.threads);
-    builder = builder.timeout(plan.timeout);
+    let builder = settings(args, plan).listen(channel.local_address()?);
+    let datagrams = plan.unreliable.then(|| builder.clone());
+    Ok((builder.open()?, datagrams))
+}
+
+/// The engine's settings that follow from the flags.
+pub fn settings(args: &Args, plan: &Plan) -> Builder {
+    let mut builder = Endpoint::builder().contexts(plan.threads).timeout(plan.timeout);
     if let Some(depth) = plan.tx_depth {
         // The queue must never be the limit, even with a control message in it.
         let flushes = if plan.manner.flushes() { depth } else { 0 };
@@ -203,8 +210,7 @@ fn open_endpoint(
     if let Some(cores) = &args.cores {
         builder = builder.cores(cores.iter().copied());
     }
-    let datagrams = plan.unreliable.then(|| builder.clone());
-    Ok((builder.open()?, datagrams))
+    builder
 }
 
 /// Runs this side. The peer hears of a failure before the links close, so it can name the cause.

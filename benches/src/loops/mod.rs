@@ -20,7 +20,7 @@ mod inbox;
 mod notifier;
 mod question;
 mod reader;
-mod sender;
+pub mod sender;
 mod slots;
 mod source;
 mod timing;

@@ -7,6 +7,7 @@ mod launch;
 mod manners;
 mod persist;
 mod process;
+mod ranks;
 mod reports;
 mod runs;
 mod soft_roce;

@@ -74,7 +74,7 @@ pub struct Ended {
     pub status: Option<i32>,
     pub stdout: String,
     pub stderr: String,
-    json: String,
+    pub json: String,
 }
 
 impl Weft {
@@ -85,11 +85,16 @@ impl Weft {
 
     /// Starts it after `prepare` has had its say.
     pub fn start_with(arguments: &str, prepare: impl FnOnce(&mut Command)) -> Self {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_weft"));
+        prepare(command.args(arguments.split_whitespace()));
+        Self::spawn(command)
+    }
+
+    /// Starts a command that becomes `weft`.
+    pub fn spawn(mut command: Command) -> Self {
         let directory = tempfile::tempdir().unwrap();
         let file = |name| fs::File::create(directory.path().join(name)).unwrap();
-        let mut command = Command::new(env!("CARGO_BIN_EXE_weft"));
-        command.args(arguments.split_whitespace()).current_dir(directory.path());
-        prepare(&mut command);
+        command.current_dir(directory.path());
         let child = command.stdout(file("stdout")).stderr(file("stderr")).spawn().unwrap();
         Self { child, directory }
     }
@@ -111,7 +116,7 @@ impl Weft {
         self.await_text("stdout", "#bytes");
     }
 
-    fn await_text(&mut self, stream: &str, wanted: &str) -> String {
+    pub fn await_text(&mut self, stream: &str, wanted: &str) -> String {
         eventually(wanted, || {
             assert!(self.child.try_wait().unwrap().is_none(), "{}", self.read("stderr"));
             Some(self.read(stream)).filter(|text| text.contains(wanted) && text.ends_with('\n'))
