@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::ensure;
 use clap::{Parser, value_parser};
+use weftline::Transport;
 use weftline_verbs::Choice;
 
 use crate::loops::{Operation, TESTS, Test};
@@ -142,8 +143,10 @@ impl Args {
     pub fn read() -> Result<(Self, Mode), String> {
         let mut args = Self::try_parse().map_err(|error| one_line(error, "weft"))?;
         if args.ib_dev.is_some() || args.ib_port.is_some() || args.gid_index.is_some() {
-            if args.transport == Wire::Tcp {
-                return Err("-d, -i and -x are for verbs; drop them, or --transport tcp".into());
+            if let Some(other @ (Transport::Tcp | Transport::Shm)) = args.transport.required() {
+                return Err(format!(
+                    "-d, -i and -x are for verbs; drop them, or --transport {other}"
+                ));
             }
             args.transport = Wire::Verbs;
         }
@@ -152,8 +155,8 @@ impl Args {
             args.transport = Wire::Verbs;
         }
         if args.io != IoChoice::Auto {
-            if args.transport == Wire::Verbs {
-                return Err("--io is for TCP; drop it, or the flags that ask for verbs".into());
+            if let Some(other @ (Transport::Verbs | Transport::Shm)) = args.transport.required() {
+                return Err(format!("--io is for TCP; drop it, or the flags that ask for {other}"));
             }
             args.transport = Wire::Tcp;
         }

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use weftline::{Io, Level, LinkKind, MAX_CONTEXTS, Transport};
 
 use crate::loops::{Operation, Test};
-use crate::manner::Manner;
+use crate::manner::{Manner, spelling};
 use crate::measure::{Metric, Quota};
 
 /// The bytes of an atomic.
@@ -148,21 +148,26 @@ impl Plan {
             test.operation != Operation::Atomic || self.sizes == [ATOMIC_SIZE],
             "{name} works on {ATOMIC_SIZE} bytes; drop --size and --all"
         );
+        let wire = spelling(Some(self.transport)).unwrap_or_default();
         if let Some(flag) = manner.nic_flag() {
             ensure!(
                 self.transport == Wire::Verbs,
-                "{flag} needs verbs; drop it, or --transport tcp"
+                "{flag} needs verbs; drop it, or --transport {wire}"
             );
             ensure!(self.connection != Some(Connection::Ud), "{flag} needs RC; drop it, or -c UD");
         }
         ensure!(
             self.connection.is_none() || self.transport == Wire::Verbs,
-            "-c needs verbs; drop it, or --transport tcp"
+            "-c needs verbs; drop it, or --transport {wire}"
         );
         if self.unreliable {
             ensure!(
                 test.operation == Operation::Send,
                 "--unreliable does not apply to {name}; drop it, or run send_lat or send_bw"
+            );
+            ensure!(
+                self.transport != Wire::Shm,
+                "--unreliable does not run on shm, which loses nothing; use --transport verbs or tcp"
             );
             ensure!(
                 self.connection != Some(Connection::Rc),

@@ -96,6 +96,9 @@ pub fn check_requirements(args: &Args) -> Result<()> {
         let chosen = ports.and_then(|ports| args.choice().choose(&ports).map(drop));
         chosen.or_else(|error| bail!("cannot use verbs: {error}"))?;
     }
+    if args.transport == Wire::Shm {
+        weftline_shm::Card::new().or_else(|error| bail!("cannot use shared memory: {error}"))?;
+    }
     if let Some(io) = args.io.required() {
         weftline_uring::probe(io).or_else(|error| bail!("{error}"))?;
     }
@@ -149,7 +152,6 @@ fn accept(channel: &mut Channel, args: &Args, test: &Test) -> Result<Agreement> 
     );
     let recv_delay = plan.manner.recv_delay.or(args.manner.recv_delay);
     plan.manner.recv_delay = recv_delay;
-    let steps = plan.steps(host_memory()?)?;
     match (args.transport.required(), plan.transport.required()) {
         (Some(ours), Some(theirs)) if ours != theirs => {
             bail!("the server requires {ours} and the client {theirs}; use one transport")
@@ -157,6 +159,7 @@ fn accept(channel: &mut Channel, args: &Args, test: &Test) -> Result<Agreement> 
         (Some(_), _) => plan.transport = args.transport,
         (None, _) => {}
     }
+    let steps = plan.steps(host_memory()?)?;
     let peer_timeout = plan.timeout;
     plan.timeout = args.timeout.unwrap_or(peer_timeout);
     let (endpoint, datagrams) = open_endpoint(channel, args, &plan)?;

@@ -21,7 +21,8 @@ pub fn print(args: &Args) -> Result<()> {
     let topology = Topology::discover()?;
     let ports = Library::system().and_then(Library::ports);
     let no_ring = weftline_uring::probe(Io::IoUring).err().map(|error| error.to_string());
-    let obstacles = obstacles::find(&topology, &ports, no_ring.as_deref());
+    let no_shm = weftline_shm::Card::new().err().map(|error| error.to_string());
+    let obstacles = obstacles::find(&topology, &ports, no_ring.as_deref(), no_shm.as_deref());
     let ports = ports.map_err(|error| error.to_string());
 
     terminal::print("RDMA ports")?;
@@ -43,10 +44,11 @@ pub fn print(args: &Args) -> Result<()> {
     field("locked memory", locked.as_deref().unwrap_or("unlimited"))?;
     field("descriptors", probes::descriptor_limit().map_or("unknown".into(), |it| it.to_string()))?;
     field("io_uring", if no_ring.is_none() { "available" } else { "unavailable" })?;
+    field("shared memory", if no_shm.is_none() { "available" } else { "unavailable" })?;
 
     terminal::print(if obstacles.is_empty() { "No obstacles" } else { "Obstacles" })?;
     obstacles.iter().try_for_each(|(name, text)| field(name, text))?;
-    print_choice(args, &topology, &ports, no_ring.is_none())
+    print_choice(args, &topology, &ports, no_ring.is_none(), no_shm.is_none())
 }
 
 fn print_choice(
@@ -54,9 +56,17 @@ fn print_choice(
     topology: &Topology,
     ports: &Result<Vec<Port>, String>,
     has_ring: bool,
+    has_shm: bool,
 ) -> Result<()> {
     terminal::print("Choice")?;
+    let nearby = match (args.transport, has_shm) {
+        (Wire::Auto | Wire::Shm, true) => "shm, with this user's processes in this PID namespace",
+        (Wire::Auto | Wire::Shm, false) => "not shm, which is unavailable",
+        (Wire::Verbs | Wire::Tcp, _) => "not shm, which the flags rule out",
+    };
+    field("on this host", nearby)?;
     let chosen = match (ports, args.transport) {
+        (_, Wire::Shm) => Err("--transport shm rules it out".to_owned()),
         (_, Wire::Tcp) => Err("--transport tcp rules it out".to_owned()),
         (Ok(ports), _) => args.choice().choose(ports).map_err(|error| error.to_string()),
         (Err(reason), _) => Err(reason.clone()),
@@ -76,7 +86,8 @@ fn print_choice(
         }
         Err(reason) => {
             let transport = match (args.transport, args.io.required(), has_ring) {
-                (Wire::Verbs, ..) | (_, Some(Io::IoUring), false) => "none",
+                (Wire::Shm, ..) if has_shm => "shm, which reaches no other host",
+                (Wire::Verbs | Wire::Shm, ..) | (_, Some(Io::IoUring), false) => "none",
                 (_, Some(Io::Epoll), _) | (_, None, false) => "tcp, on epoll",
                 (_, _, true) => "tcp, on io_uring",
             };

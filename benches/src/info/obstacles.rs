@@ -19,15 +19,20 @@ const CAP_SYS_PTRACE: u32 = 19;
 /// A short name, and one sentence.
 pub type Obstacle = (&'static str, String);
 
-/// Every obstacle, given the host's RDMA ports and why io_uring cannot be used, if it cannot.
+/// Every obstacle, given the host's RDMA ports and why io_uring and shared memory cannot be used.
 pub fn find(
     topology: &Topology,
     ports: &Result<Vec<Port>, Error>,
     no_ring: Option<&str>,
+    no_shm: Option<&str>,
 ) -> Vec<Obstacle> {
     let has_port = ports.as_ref().is_ok_and(|ports| !ports.is_empty());
     let others = [
         ("io_uring", no_ring.map(|reason| format!("TCP runs on epoll: {reason}"))),
+        (
+            "shared memory",
+            no_shm.map(|reason| format!("links within this host use verbs or TCP: {reason}")),
+        ),
         ("locked memory", locked_memory_limit().and_then(|limit| locked_memory(limit, has_port))),
         ("descriptors", descriptors()),
         ("mbind", memory_policy()),
@@ -66,8 +71,8 @@ fn rdma(ports: &Result<Vec<Port>, Error>, root: &Path) -> Vec<Obstacle> {
         Ok(ports) => found.extend(ports.iter().filter(|port| !port.active).map(port_down)),
     }
     if devices.is_empty() && ports.is_err() {
-        let text = "this host has none, so links use TCP; load the NIC's driver, or add a \
-                    Soft-RoCE device with rdma link add rxe0 type rxe netdev INTERFACE";
+        let text = "this host has none, so links to other hosts use TCP; load the NIC's driver, or \
+                    add a Soft-RoCE device with rdma link add rxe0 type rxe netdev INTERFACE";
         found.push(("RDMA device", text.to_owned()));
     }
     found
@@ -137,8 +142,8 @@ fn cross_process_reads() -> Option<String> {
         }
     };
     Some(format!(
-        "{cause}, which rules out single-copy transfers between this host's processes, though \
-         verbs and TCP are unaffected; {remedy}"
+        "{cause}, so shared memory copies a large message twice unless its buffer is from a pool; \
+         {remedy}"
     ))
 }
 

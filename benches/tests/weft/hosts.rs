@@ -5,6 +5,7 @@ use std::os::unix::process::CommandExt;
 use seccompiler::{BpfProgram, SeccompAction, SeccompFilter};
 use serde_json::Value;
 use weftline_topology::{Topology, pin_current_thread};
+use weftline_verbs::Library;
 
 use crate::process::{Ended, Weft, turn};
 
@@ -20,7 +21,7 @@ pub fn confined(arguments: &str, restrict: impl FnOnce() + Send) -> Ended {
 }
 
 /// Runs `weft` under a seccomp filter that answers each of `calls` with `errno`.
-fn filtered(arguments: &str, calls: &[i64], errno: i32) -> Ended {
+pub fn filtered(arguments: &str, calls: &[i64], errno: i32) -> Ended {
     let rules = calls.iter().map(|&call| (call, Vec::new())).collect();
     let (answer, machine) = (SeccompAction::Errno(errno as u32), std::env::consts::ARCH);
     let filter =
@@ -105,6 +106,25 @@ fn forbidden_memory_calls_are_named_and_stop_no_run() {
     info.assert_obstacle("process reads", &["process_vm_readv", "os error 13", "seccomp"]);
     assert_eq!(info.obstacle("io_uring"), None);
     assert_eq!(run(RUN).json()["test_info"]["io_fallback_reason"], Value::Null);
+    let json = run("tag_bw --local --verify -s 1M -n 4 --out_json").json();
+    assert_eq!(json["test_info"]["transport"], "shm");
+}
+
+#[test]
+fn where_memory_cannot_be_shared_auto_goes_on_and_says_why_it_is_on_tcp() {
+    let _turn = turn();
+    let run = |it| filtered(it, &[libc::SYS_memfd_create], libc::EPERM);
+    let info = run("info");
+    info.assert_obstacle("shared memory", &["os error 1", "memfd_create"]);
+    assert!(info.stdout.contains("not shm, which is unavailable"), "{info:?}");
+    run("tag_lat --local --transport shm").assert_failed(1, "cannot use shared memory");
+
+    let ended = run("tag_lat --local -n 10 --out_json");
+    let info = &ended.json()["test_info"];
+    let has_device = Library::system().and_then(Library::ports).is_ok();
+    assert_ne!(info["transport"], "shm");
+    assert_eq!(info["fallback_reason"].is_string(), info["transport"] == "tcp", "{info}");
+    assert_eq!(ended.stderr.contains("runs on TCP"), has_device && info["transport"] == "tcp");
 }
 
 #[test]
@@ -117,7 +137,7 @@ fn a_missing_rdma_core_is_named() {
         Weft::start_with(arguments, |it| _ = it.env("LD_LIBRARY_PATH", directory.path())).wait()
     };
     run("info").assert_obstacle("rdma-core", &["libibverbs.so.1", "install rdma-core"]);
-    let ended = run("tag_lat --local -n 10 --out_json");
+    let ended = run("send_lat --local --unreliable -n 10 --out_json");
     assert_eq!(ended.json()["test_info"]["transport"], "tcp");
     assert!(ended.header("Fallback reason").unwrap().contains("rdma-core"), "{ended:?}");
 }

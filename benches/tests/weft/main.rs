@@ -10,6 +10,7 @@ mod process;
 mod ranks;
 mod reports;
 mod runs;
+mod shm;
 mod soft_roce;
 mod unreliable;
 mod usage;

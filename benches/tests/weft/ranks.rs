@@ -13,7 +13,8 @@ fn start(size: usize, script: &str) -> Weft {
     Weft::start_with(&format!("run -n {size} sh -c"), |it| _ = it.args([script, WEFT]))
 }
 
-fn run(size: usize, arguments: &str) -> Ended {
+/// Runs `size` ranks of `weft`, with `--out_json`.
+pub fn run(size: usize, arguments: &str) -> Ended {
     start(size, &format!("exec \"$0\" {arguments} --out_json")).wait()
 }
 
@@ -30,7 +31,8 @@ fn incast_and_alltoall_verify_and_give_each_senders_share() {
     let _turn = turn();
     let tests = [("incast", json!([1, 2, 3]), 100), ("alltoall", json!([0, 1, 2, 3]), 300)];
     for (test, senders, each) in tests {
-        for (transport, flags) in [("tcp", "-s 13"), ("tcp", "-s 20K -t 2 -r 1")] {
+        for (transport, flags) in [("shm", "-s 13"), ("shm", "-s 20K"), ("tcp", "-s 20K -t 2 -r 1")]
+        {
             let ended = run(4, &format!("{test} --transport {transport} {flags} -n 100 --verify"));
             let json = ended.json();
             let (rows, all) = (&json["senders"], &json["results"]);
@@ -68,8 +70,8 @@ fn mesh_measures_every_pair_and_fails_only_past_a_limit() {
 #[test]
 fn ranks_that_wait_their_turn_outlast_the_timeout() {
     let _turn = turn();
-    let json = run(3, "mesh -D 0.4 --timeout 1 -s 8").json();
-    assert_eq!(json["pairs"].as_array().unwrap().len(), 3);
+    let json = run(3, "mesh -D 0.35 --timeout 1 -s 8").json();
+    assert_eq!(column(&json["pairs"], "transport"), json!(["shm", "shm", "shm"]));
 }
 
 #[test]
@@ -135,7 +137,7 @@ const SLOW_LINK: &str = r#"
     ip -n host3 route add 192.0.2.11 dev slow src 192.0.2.13
     tc -n host1 qdisc add dev slow root tbf rate 2mbit burst 4k limit 1m
     exec "$0" run -n 4 sh -c 'WEFT_ROOT=192.0.2.10:18515 exec nsenter --net=/run/netns/host$WEFT_RANK \
-        "$0" mesh --transport tcp --bind 192.0.2.1$WEFT_RANK -s 16K -n 30 --limit_bw 0.3 --out_json' "$0"
+        "$0" mesh --transport tcp --bind 192.0.2.1$WEFT_RANK -s 16K -n 30 --limit_bw 0.4 --out_json' "$0"
 "#;
 
 #[test]

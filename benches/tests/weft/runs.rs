@@ -5,7 +5,6 @@ use std::net::TcpStream;
 use serde_json::{Value, json};
 use socket2::{Domain, Socket, Type};
 use weftline_topology::Topology;
-use weftline_verbs::Library;
 
 use crate::process::{Ended, Weft, turn};
 use crate::{ATOMIC_TESTS, TESTS};
@@ -108,16 +107,6 @@ fn bandwidth_has_perftests_columns_and_keys() {
     for (key, value) in expected.as_object().unwrap() {
         assert_eq!(json["test_info"].get(key), Some(value), "{key}");
     }
-}
-
-#[test]
-fn auto_gives_a_reason_exactly_when_it_falls_back() {
-    let _turn = turn();
-    let ended = Weft::run("tag_lat --local -n 10 --out_json");
-    let info = &ended.json()["test_info"];
-    let has_device = Library::system().and_then(Library::ports).is_ok();
-    assert_eq!(info["fallback_reason"].is_string(), info["transport"] == "tcp", "{info}");
-    assert_eq!(ended.stderr.contains("runs on TCP"), has_device && info["transport"] == "tcp");
 }
 
 #[test]

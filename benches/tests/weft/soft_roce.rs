@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::process::Command;
 use std::time::Duration;
 
+use crate::hosts::filtered;
 use crate::process::{Ended, Weft, assert_client_gives_up, turn};
 
 /// Receiver-not-ready, as sent and as received, and the retries for it running out.
@@ -110,8 +111,22 @@ fn verbs_is_chosen_where_there_is_a_device() {
     let info = &ended.stdout;
     assert!(info.contains(&format!("{device} port 1")) && info.contains("verbs, with"), "{info}");
     assert_eq!(["rdma-core", "RDMA device", "RDMA driver"].map(|it| ended.obstacle(it)), [None; 3]);
-    let json = Weft::run("tag_lat --local -n 20 --out_json").json();
+    // Without shared memory, as between hosts.
+    let run = "tag_lat --local -n 20 --out_json";
+    let json = filtered(run, &[libc::SYS_memfd_create], libc::EPERM).json();
     assert_eq!(json["test_info"]["transport"], "verbs", "{json}");
+}
+
+#[test]
+#[ignore = "needs an RDMA device: scripts/test runs it on Soft-RoCE"]
+fn three_ranks_verify_all_to_all_over_rc_and_ud() {
+    let (_turn, [device, _]) = (turn(), devices());
+    for kind in ["RC", "UD"] {
+        let flags = format!("-d {device} -c {kind} -s 9K -n 10 -r 4 --verify --timeout 60");
+        let json = crate::ranks::run(3, &format!("alltoall {flags}")).json();
+        assert_eq!(json["test_info"]["Connection_type"], kind);
+        assert_eq!(json["results"]["n_iterations"], 60);
+    }
 }
 
 #[test]
