@@ -159,6 +159,50 @@ fn flushed_writes_to_a_group_window_are_visible_after_a_barrier() {
 }
 
 #[test]
+fn ranks_on_one_host_store_straight_into_each_others_shared_windows() {
+    on_ranks(3, settings(), |group, context| {
+        let (own, options) = (group.rank(), WindowOptions::new(Rights::ALL).counters(1));
+        let window = group.shared_window(context, 8 * (own + 2), options).unwrap();
+        for rank in 0..3 {
+            let memory = window.memory(rank).unwrap();
+            assert_eq!(memory.len(), 8 * (rank + 2));
+            memory.write(8 + own, &[(10 * rank + own) as u8]).unwrap();
+            memory.fetch_atomic(0, AtomicOp::Add, 1_u64 << own).unwrap();
+            context.notify(window.remote(rank), 0).post().unwrap();
+        }
+        context.wait_counter(&window.local().counter(0).unwrap(), 3, PATIENCE).unwrap();
+        let (mut landed, memory) = ([0; 3], window.local().memory());
+        memory.read(8, &mut landed).unwrap();
+        assert_eq!(landed, [0, 1, 2].map(|from| (10 * own + from) as u8));
+        assert_eq!(memory.fetch_atomic(0, AtomicOp::Add, 0_u64).unwrap(), 7);
+        assert_names(&window.memory(3).unwrap_err(), &["no rank 3"]);
+        group.barrier(context).unwrap();
+    });
+}
+
+#[test]
+fn a_shared_window_says_why_a_ranks_memory_is_out_of_reach() {
+    let root = &Port::reserve();
+    let rank = |rank: usize| {
+        let transports =
+            if rank == 0 { &[Transport::Shm, Transport::Tcp][..] } else { &[Transport::Tcp] };
+        let mut group = join(settings().transports(transports.to_vec()), rank, 2, root).unwrap();
+        let context = &mut group.endpoint().token(0).unwrap().open().unwrap();
+        if rank == 0 {
+            let window = group.shared_window(context, 8, Rights::ALL).unwrap();
+            assert_eq!(window.memory(0).unwrap().len(), 8);
+            assert_eq!(window.memory(1).unwrap_err().kind(), ErrorKind::Unsupported);
+        } else {
+            group.allocate_window(context, 8, Rights::ALL).unwrap();
+        }
+    };
+    thread::scope(|scope| {
+        scope.spawn(|| rank(1));
+        rank(0);
+    });
+}
+
+#[test]
 fn one_ranks_mistake_fails_the_collective_on_all_and_the_group_goes_on() {
     on_ranks(3, settings(), |group, context| {
         let errs = group.rank() == 1;

@@ -110,6 +110,13 @@ fn one_process_warms_every_row_less_than_the_one_above() {
 }
 
 #[test]
+fn four_ranks_match_one_under_weft_run() {
+    let mut weft = command(Path::new(HALO).with_file_name("weft"));
+    weft.args(["run", "-n", "4", HALO]);
+    assert_four_match_one([weft]);
+}
+
+#[test]
 fn four_ranks_match_one_under_mpiexec() {
     assert_four_match_one([mpiexec(&["-n", "4", HALO])]);
 }

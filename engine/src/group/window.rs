@@ -56,7 +56,7 @@ impl Group {
         options: impl Into<WindowOptions>,
     ) -> Result<GroupWindow> {
         let local = context.window(memory, options);
-        self.spread(context, local)
+        self.spread(context, local, false)
     }
 
     /// The same for [`Context::allocate_window`]. The lengths may differ.
@@ -67,20 +67,47 @@ impl Group {
         options: impl Into<WindowOptions>,
     ) -> Result<GroupWindow> {
         let local = context.allocate_window(len, options);
-        self.spread(context, local)
+        self.spread(context, local, false)
     }
 
-    fn spread(&mut self, context: &mut Context, local: Result<Window>) -> Result<GroupWindow> {
+    /// The same for [`Context::shared_window`]. [`GroupWindow::memory`] then gives the part of each rank
+    /// on this host, and reads, writes and atomics reach every rank's.
+    pub fn shared_window(
+        &mut self,
+        context: &mut Context,
+        len: usize,
+        options: impl Into<WindowOptions>,
+    ) -> Result<GroupWindow> {
+        let local = context.shared_window(len, options);
+        self.spread(context, local, true)
+    }
+
+    fn spread(
+        &mut self,
+        context: &mut Context,
+        local: Result<Window>,
+        shared: bool,
+    ) -> Result<GroupWindow> {
         let key = local.as_ref().map(|window| window.key().to_bytes()).map_err(Error::clone);
         let keys = self.gather(context, Call::Window, key)?;
         let mut remotes = Vec::new();
         let attached = self.attach(context, &keys, &mut remotes);
+        let memory = |&remote| {
+            context.shared_memory(remote)?.ok_or_else(|| {
+                Error::invalid("the window changed while it was attached; make it again")
+            })
+        };
+        let memories = remotes.iter().filter(|_| shared && attached.is_ok()).map(memory).collect();
         // No rank goes on, and perhaps closes its window, while another is still attaching it.
         if let Err(error) = self.gather(context, Call::Window, attached.map(|()| Vec::new())) {
             remotes.into_iter().for_each(|remote| _ = context.detach(remote));
             return Err(error);
         }
-        Ok(GroupWindow { local: local?, remotes, memories: Vec::new() })
+        let mut window = GroupWindow { local: local?, remotes, memories };
+        if shared {
+            window.memories[self.rank()] = Ok(window.local.memory().clone());
+        }
+        Ok(window)
     }
 
     fn attach(
