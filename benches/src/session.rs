@@ -179,12 +179,15 @@ fn open_endpoint(
     args: &Args,
     plan: &Plan,
 ) -> Result<(Endpoint, Option<Builder>)> {
-    let builder = settings(args, plan).listen(channel.local_address()?);
+    let mut builder = settings(args, plan).listen(channel.local_address()?);
+    if let Some(cores) = &args.cores {
+        builder = builder.cores(cores.iter().copied());
+    }
     let datagrams = plan.unreliable.then(|| builder.clone());
     Ok((builder.open()?, datagrams))
 }
 
-/// The engine's settings that follow from the flags.
+/// The engine's settings that follow from the flags, but for where to listen and to pin.
 pub fn settings(args: &Args, plan: &Plan) -> Builder {
     let mut builder = Endpoint::builder().contexts(plan.threads).timeout(plan.timeout);
     if let Some(depth) = plan.tx_depth {
@@ -209,9 +212,6 @@ pub fn settings(args: &Args, plan: &Plan) -> Builder {
     }
     if let Some(index) = args.gid_index {
         builder = builder.gid_index(index);
-    }
-    if let Some(cores) = &args.cores {
-        builder = builder.cores(cores.iter().copied());
     }
     builder
 }

@@ -11,6 +11,7 @@ mod verdict;
 
 use anyhow::{Context as _, Result, bail, ensure};
 use weftline::{Context, Group};
+use weftline_topology::{Topology, pin_current_thread};
 
 use crate::args::Args;
 use crate::measure::Quota;
@@ -59,13 +60,15 @@ pub fn run(args: &Args, traffic: Traffic, plan: &Plan) -> Result<()> {
     let (place, here) =
         ((0..rank).filter(on_this_host).count(), (0..size).filter(on_this_host).count());
     let token = group.endpoint().token(0)?;
-    let (core, mut context) = match &args.cores {
-        Some(cores) => {
-            let core = *cores.iter().cycle().nth(place).context("--cores names no CPU")?;
-            weftline_topology::pin_current_thread(core)?;
-            (core, token.open()?)
+    // The endpoint was opened before the rank was known, so it cannot choose among named cores.
+    let named = args.cores.as_ref().and_then(|cores| cores.iter().copied().cycle().nth(place));
+    let (core, mut context, _lease) = match named {
+        Some(core) => {
+            let lease = Topology::discover()?.place(1, None, Some(&[core]))?;
+            pin_current_thread(core)?;
+            (core, token.open()?, Some(lease))
         }
-        None => (group.endpoint().cores()?[0], token.open_pinned()?),
+        None => (group.endpoint().cores()?[0], token.open_pinned()?, None),
     };
     agree(&mut group, &mut context, traffic, plan)?;
     let memory = session::host_memory()? / here as u64;

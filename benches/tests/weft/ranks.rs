@@ -3,6 +3,7 @@
 use std::process::Command;
 
 use serde_json::{Value, json};
+use weftline_topology::Topology;
 
 use crate::process::{Ended, Weft, turn};
 
@@ -65,6 +66,15 @@ fn mesh_measures_every_pair_and_fails_only_past_a_limit() {
     let ended = run(2, "mesh -n 10 --limit_bw 1e9");
     assert!(ended.header("Past the limit").unwrap().starts_with("ranks 0 and 1 ("), "{ended:?}");
     assert_eq!(ended.status, Some(1));
+}
+
+#[test]
+fn a_hosts_ranks_take_the_named_cores_in_order() {
+    let (_turn, topology) = (turn(), Topology::discover().unwrap());
+    let (first, last) = (topology.allowed()[0], topology.allowed().last().unwrap());
+    let ended = run(3, &format!("incast -n 5 --cores {last},{first}"));
+    assert_eq!(ended.json()["test_info"]["cores"], json!([last, first, last]));
+    assert!(ended.header("Crowding").is_some(), "{ended:?}");
 }
 
 #[test]
