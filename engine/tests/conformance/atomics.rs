@@ -9,6 +9,7 @@ use crate::harness::*;
 use crate::levels::finish_early;
 
 suite! {
+    also_on_mapped_windows,
     every_fabric: [
         every_atomic_on_32_bit_integers_follows_the_model,
         every_atomic_on_64_bit_integers_follows_the_model,

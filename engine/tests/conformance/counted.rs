@@ -3,6 +3,7 @@
 use crate::harness::*;
 
 suite! {
+    also_on_mapped_windows,
     every_fabric: [
         silent_operations_are_counted_and_give_no_completion,
         a_counted_operation_that_is_not_silent_completes_too,

@@ -4,6 +4,7 @@ use crate::harness::*;
 use crate::notifications::{SIZES, attach, await_count, counts, methods, offer, put, settle};
 
 suite! {
+    also_on_mapped_windows,
     every_fabric: [
         a_counter_is_read_tested_and_reset,
         raising_keeps_values_keys_and_handles,

@@ -4,6 +4,7 @@ use crate::harness::*;
 use crate::levels::{assert_pending, finish_early};
 
 suite! {
+    also_on_mapped_windows,
     every_fabric: [
         a_fenced_write_waits_for_an_earlier_read,
         a_fenced_write_waits_for_an_earlier_atomic,
@@ -231,7 +232,7 @@ fn fences_on_both_sides_hold_back_no_reply(fabric: Fabric) {
     let mut pair = Pair::new(fabric);
     for len in [8, LONG] {
         let windows = [A, B].map(|side| {
-            let memory = Memory::new([pattern(side, len), vec![0; 8]].concat());
+            let memory = window_memory(pair.at(side), [pattern(side, len), vec![0; 8]].concat());
             pair.at(side).window(&memory, Rights::ALL).unwrap()
         });
         let remotes = [(A, B, pair.to_b), (B, A, pair.to_a)].map(|(side, other, peer)| {

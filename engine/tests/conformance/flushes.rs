@@ -4,6 +4,7 @@ use crate::harness::*;
 use crate::levels::{assert_pending, finish_early};
 
 suite! {
+    also_on_mapped_windows,
     every_fabric: [
         flushed_writes_are_in_the_targets_memory_at_once,
         a_flush_covers_writes_that_have_completed,

@@ -5,6 +5,7 @@ use std::ops::Range;
 use crate::harness::*;
 
 suite! {
+    also_on_mapped_windows,
     every_fabric: [
         a_put_notifies_once_at_every_size,
         a_get_notifies_once_at_every_size,
@@ -65,7 +66,7 @@ pub fn offer(
     bytes: Vec<u8>,
     options: WindowOptions,
 ) -> (Window, RemoteWindow, Counter) {
-    let window = pair.b.window(&Memory::new(bytes), options).unwrap();
+    let window = pair.b.window(&window_memory(&pair.b, bytes), options).unwrap();
     let (remote, counter) = (attach(pair, &window), window.counter(0).unwrap());
     (window, remote, counter)
 }

@@ -3,6 +3,7 @@
 use crate::harness::*;
 
 suite! {
+    also_on_mapped_windows,
     every_fabric: [
         an_event_is_not_starved_by_later_messages,
         a_flush_after_a_matched_send_needs_nothing_more_of_the_peer,

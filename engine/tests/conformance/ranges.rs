@@ -7,6 +7,7 @@ use crate::notifications::{SIZES, await_count, counts, methods, offer, settle};
 use crate::regions::{add, dynamic};
 
 suite! {
+    also_on_mapped_windows,
     every_fabric: [
         a_write_scatters_to_its_ranges_and_notifies_once,
         a_read_gathers_from_its_ranges_and_notifies_once,

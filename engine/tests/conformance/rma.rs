@@ -6,6 +6,7 @@ use crate::harness::*;
 use crate::messages::sizes;
 
 suite! {
+    also_on_mapped_windows,
     every_fabric: [
         a_read_completes_at_its_initiator_with_nothing_special_enabled,
         a_write_completes_at_its_initiator_and_not_at_its_target,
@@ -116,7 +117,8 @@ fn both_sides_can_read_and_write_at_once(fabric: Fabric) {
     let mut pair = Pair::new(fabric);
     let windows = [A, B].map(|side| {
         let bytes = [pattern(side, len), vec![0; len]].concat();
-        pair.at(side).window(&Memory::new(bytes), both()).unwrap()
+        let memory = window_memory(pair.at(side), bytes);
+        pair.at(side).window(&memory, both()).unwrap()
     });
     let posted = [(A, B, pair.to_b), (B, A, pair.to_a)].map(|(side, other, peer)| {
         let context = pair.at(side);

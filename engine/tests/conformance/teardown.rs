@@ -3,6 +3,7 @@
 use crate::harness::*;
 
 suite! {
+    also_on_mapped_windows,
     every_fabric: [
         dropping_a_context_fails_its_peers_operations,
         a_closed_context_fails_its_senders_and_spares_its_siblings,

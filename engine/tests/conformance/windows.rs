@@ -4,6 +4,7 @@ use crate::harness::*;
 use crate::rma::await_contents;
 
 suite! {
+    also_on_mapped_windows,
     every_fabric: [
         a_key_is_traded_for_bounds_and_rights,
         a_key_survives_serialisation,
@@ -105,7 +106,7 @@ fn an_access_out_of_bounds_fails_alone(fabric: Fabric) {
 
 fn a_window_on_a_slice_exposes_only_the_slice(fabric: Fabric) {
     let mut pair = Pair::new(fabric);
-    let memory = Memory::new(b"...abc...".to_vec());
+    let memory = window_memory(&pair.b, b"...abc...".to_vec());
     let window = pair.b.window(&memory.slice(3..6).unwrap(), both()).unwrap();
     let remote = pair.a.attach(pair.to_b, &window.key()).unwrap();
     assert_eq!(pair.read(remote, 0, 3), b"abc");

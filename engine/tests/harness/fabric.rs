@@ -1,9 +1,10 @@
 //! The fabrics that the tests run on, and endpoints on them.
 
+use std::cell::Cell;
 use std::net::Ipv4Addr;
 use std::time::Duration;
 
-use weftline::{Builder, Context, Endpoint, Io, LinkKind, Transport};
+use weftline::{Builder, Context, Endpoint, Io, LinkKind, Memory, Transport};
 use weftline_verbs::strict::{Network, Nic};
 
 use super::{PATIENCE, Simulated};
@@ -31,6 +32,11 @@ pub enum Fabric {
     SimUd(Network),
     /// UD links on the devices of `Verbs`.
     VerbsUd,
+}
+
+thread_local! {
+    /// Whether this thread's test runs under [`Fabric::on_mapped`].
+    static MAPS_WINDOWS: Cell<bool> = const { Cell::new(false) };
 }
 
 /// Ends a strict network with its test, and fails the test if a rule was broken.
@@ -65,6 +71,18 @@ fn unequal() -> [Nic; 2] {
 }
 
 impl Fabric {
+    /// Runs `test` over shared memory, where its origins map every [`window_memory`].
+    pub fn on_mapped(test: impl FnOnce(Self)) {
+        MAPS_WINDOWS.set(true);
+        test(Self::Shm);
+        MAPS_WINDOWS.set(false);
+    }
+
+    /// Whether origins map a [`window_memory`].
+    pub fn maps_windows(self) -> bool {
+        MAPS_WINDOWS.get()
+    }
+
     /// Runs `test` over RC, on two strict NICs.
     pub fn on_strict(test: impl FnOnce(Self)) {
         Self::on_nics(unequal(), |fabric, _| test(fabric));
@@ -196,6 +214,16 @@ impl Fabric {
     pub fn short_timeout(self) -> Duration {
         Duration::from_millis(self.scale(800, 1500))
     }
+}
+
+/// Memory that holds `bytes`, for a window of `context`. Only on the fabric `mapped` can peers map it.
+pub fn window_memory(context: &Context, bytes: Vec<u8>) -> Memory {
+    if !MAPS_WINDOWS.get() {
+        return Memory::new(bytes);
+    }
+    let memory = context.allocate(bytes.len()).unwrap();
+    memory.write(0, &bytes).unwrap();
+    memory
 }
 
 /// Opens an endpoint and its first context.

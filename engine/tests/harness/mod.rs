@@ -26,14 +26,14 @@ pub use std::time::Duration;
 pub use bytes::{Backing, assert_bytes, contents, pattern};
 pub use doze::Doze;
 pub use drive::{Drive, MOMENT, PATIENCE};
-pub use fabric::{A, B, Fabric, open_all, open_one};
+pub use fabric::{A, B, Fabric, open_all, open_one, window_memory};
 pub use guest::Change;
 pub use log::Log;
 pub use pair::Pair;
 pub use port::Port;
 pub use process::{Channel, Process, Program, alone, enter};
 pub use relay::Relay;
-pub use sandbox::{Hosts, cover, sandboxed, shell};
+pub use sandbox::{Hosts, cover, restart_under_unshare, sandboxed, shell};
 pub use simulated::{Simulated, Stopwatch, give_way, sleep};
 pub use warnings::warnings_during;
 pub use weftline::*;
@@ -73,7 +73,29 @@ pub fn assert_lost(error: &Error) {
 /// - `alone`: they change their whole process, so they have one to themselves.
 /// - `with_processes`: they start others, which the fabric must reach too. The strict NIC cannot.
 /// - `without_epoll`: likewise, and they check a promise that epoll does not make.
+///
+/// With `also_on_mapped_windows` ahead of them, the first two groups also run on the fabric `mapped`.
+/// `on_shared_memory` stands alone, for tests of that transport.
 macro_rules! suite {
+    (on_shared_memory: [$($test:ident),* $(,)?],) => {
+        mod shm {
+            suite!(@each Shm, cfg(test), $($test)*);
+        }
+    };
+    (
+        also_on_mapped_windows,
+        every_fabric: [$($every:ident),* $(,)?],
+        unsimulated: [$($outside:ident),* $(,)?],
+        $($rest:tt)*
+    ) => {
+        mod mapped {
+            suite!(@strict on_mapped, $($every)* $($outside)*);
+        }
+        suite! { every_fabric: [$($every),*], unsimulated: [$($outside),*], $($rest)* }
+    };
+    (also_on_mapped_windows, every_fabric: [$($every:ident),* $(,)?], $($rest:tt)*) => {
+        suite! { also_on_mapped_windows, every_fabric: [$($every),*], unsimulated: [], $($rest)* }
+    };
     (
         $(every_fabric: [$($every:ident),* $(,)?],)?
         $(unsimulated: [$($outside:ident),* $(,)?],)?

@@ -5,7 +5,7 @@ use weftline::{
     Rights, Tag, Window,
 };
 
-use super::{A, B, Drive, Fabric, assert_bytes, open_one, pattern};
+use super::{A, B, Drive, Fabric, assert_bytes, open_one, pattern, window_memory};
 
 pub struct Pair {
     pub a: Context,
@@ -82,7 +82,7 @@ impl Pair {
     /// A window on B that holds `bytes`, and A's handle for it. The key is not traded yet.
     #[track_caller]
     pub fn window(&mut self, bytes: Vec<u8>, rights: Rights) -> (Window, RemoteWindow) {
-        let window = self.b.window(&Memory::new(bytes), rights).unwrap();
+        let window = self.b.window(&window_memory(&self.b, bytes), rights).unwrap();
         let remote = self.a.attach(self.to_b, &window.key()).unwrap();
         (window, remote)
     }

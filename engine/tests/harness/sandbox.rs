@@ -19,14 +19,7 @@ const IS_INSIDE: &str = "WEFT_TEST_SANDBOX";
 pub fn sandboxed(fabric: Fabric, body: impl FnOnce()) {
     alone(|| {
         if std::env::var_os(IS_INSIDE).is_none() {
-            // A process that has threads cannot enter a user namespace, so it starts afresh.
-            let error = Command::new("unshare")
-                .args(permitted_flags())
-                .arg(std::env::current_exe().unwrap())
-                .args(std::env::args_os().skip(1))
-                .env(IS_INSIDE, "1")
-                .exec();
-            panic!("cannot run unshare: {error}");
+            restart_under_unshare(&["--net", "--mount"]);
         }
         shell("ip link set lo up");
         body();
@@ -36,11 +29,22 @@ pub fn sandboxed(fabric: Fabric, body: impl FnOnce()) {
     });
 }
 
+/// A process that has threads cannot enter a user namespace, so it starts afresh.
+pub fn restart_under_unshare(namespaces: &[&str]) -> ! {
+    let error = Command::new("unshare")
+        .args(permitted_flags(namespaces))
+        .arg(std::env::current_exe().unwrap())
+        .args(std::env::args_os().skip(1))
+        .env(IS_INSIDE, "1")
+        .exec();
+    panic!("cannot run unshare: {error}");
+}
+
 /// Any user may have a user namespace on most hosts, and root does without one on the others.
-fn permitted_flags() -> &'static [&'static str] {
+fn permitted_flags<'a>(namespaces: &[&'a str]) -> Vec<&'a str> {
     let mut refusals = Vec::new();
-    for flags in [&["--map-root-user", "--net", "--mount"][..], &["--net", "--mount"]] {
-        let tried = Command::new("unshare").args(flags).arg("true").output();
+    for flags in [[&["--map-root-user"], namespaces].concat(), namespaces.to_vec()] {
+        let tried = Command::new("unshare").args(&flags).arg("true").output();
         let tried = tried.expect("this test needs unshare; install the package util-linux");
         if tried.status.success() {
             return flags;
