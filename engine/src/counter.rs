@@ -4,7 +4,7 @@
 //! other. Neither is ever lowered: a reset moves a base, so it cannot lose a concurrent count.
 
 use std::fmt;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::Ordering::{self, AcqRel, Acquire, Release};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -13,17 +13,47 @@ use crate::patience::Patience;
 use crate::platform::Platform;
 use crate::{Error, ErrorKind, MAX_COUNTERS, Result};
 
-#[derive(Default)]
-#[repr(C, align(32))]
-pub(crate) struct Cell {
-    /// First, so that its address is the cell's.
-    nic: AtomicU64,
-    cpu: AtomicU64,
-    base: AtomicU64,
-    errors: AtomicU64,
+/// An atomic word: the machine's, or loom's in the tests.
+pub(crate) trait Word {
+    fn load(&self, order: Ordering) -> u64;
+    fn fetch_add(&self, amount: u64, order: Ordering) -> u64;
+    fn fetch_max(&self, value: u64, order: Ordering) -> u64;
 }
 
-impl Cell {
+macro_rules! impl_word {
+    ($atomic:ty) => {
+        impl Word for $atomic {
+            #[inline(always)]
+            fn load(&self, order: Ordering) -> u64 {
+                self.load(order)
+            }
+
+            #[inline(always)]
+            fn fetch_add(&self, amount: u64, order: Ordering) -> u64 {
+                self.fetch_add(amount, order)
+            }
+
+            #[inline(always)]
+            fn fetch_max(&self, value: u64, order: Ordering) -> u64 {
+                self.fetch_max(value, order)
+            }
+        }
+    };
+}
+
+impl_word!(AtomicU64);
+
+#[derive(Default)]
+#[repr(C, align(32))]
+pub(crate) struct Cell<W = AtomicU64> {
+    /// First, so that its address is the cell's.
+    nic: W,
+    cpu: W,
+    base: W,
+    errors: W,
+}
+
+impl<W: Word> Cell<W> {
     /// The release that [`total`](Self::total) acquires.
     #[inline]
     pub(crate) fn add(&self, amount: u64) {
@@ -33,6 +63,13 @@ impl Cell {
     #[inline]
     fn total(&self) -> u64 {
         self.cpu.load(Acquire).wrapping_add(self.nic.load(Acquire))
+    }
+
+    #[inline]
+    fn get(&self) -> u64 {
+        // The base is never above a total that is read after it.
+        let base = self.base.load(Acquire);
+        self.total().saturating_sub(base)
     }
 
     fn reset(&self) -> u64 {
@@ -78,9 +115,7 @@ impl Counter {
     /// The count since the last reset.
     #[inline]
     pub fn get(&self) -> u64 {
-        // The base is never above a total that is read after it.
-        let base = self.cell().base.load(Acquire);
-        self.cell().total().saturating_sub(base)
+        self.cell().get()
     }
 
     /// Whether the count is at least `threshold`.
@@ -256,5 +291,54 @@ mod tests {
             [reset(), reset()].map(|thread| thread.join().unwrap()).iter().sum()
         });
         assert_eq!(taken + counter.get(), 200_000);
+    }
+}
+
+/// A cell under loom, which tries every order that the memory model allows.
+#[cfg(test)]
+mod model {
+    use std::sync::atomic::Ordering::{self, Relaxed};
+
+    use loom::sync::Arc;
+    use loom::sync::atomic::AtomicU64;
+    use loom::thread::spawn;
+
+    use super::{Cell, Word};
+
+    impl_word!(AtomicU64);
+
+    #[test]
+    fn a_thread_that_reads_a_count_sees_what_was_stored_before_each_add() {
+        for read in [Cell::<AtomicU64>::get, Cell::reset] {
+            loom::model(move || {
+                let shared = Arc::new((Cell::default(), [(); 2].map(|()| AtomicU64::new(0))));
+                for index in 0..2 {
+                    let shared = Arc::clone(&shared);
+                    spawn(move || {
+                        shared.1[index].store(1, Relaxed);
+                        shared.0.add(1 << index);
+                    });
+                }
+                let count = read(&shared.0);
+                for index in (0..2).filter(|index| count >> index & 1 == 1) {
+                    assert_eq!(shared.1[index].load(Relaxed), 1);
+                }
+            });
+        }
+    }
+
+    #[test]
+    fn each_add_goes_to_one_of_two_racing_resets_or_stays() {
+        loom::model(|| {
+            let cell = Arc::new(Cell::<AtomicU64>::default());
+            let resets = [(); 2].map(|()| {
+                let cell = Arc::clone(&cell);
+                spawn(move || cell.reset())
+            });
+            cell.add(1);
+            cell.add(2);
+            let taken: u64 = resets.into_iter().map(|reset| reset.join().unwrap()).sum();
+            assert_eq!(taken + cell.get(), 3);
+        });
     }
 }
