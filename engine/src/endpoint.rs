@@ -258,7 +258,9 @@ pub(crate) fn open_transports(settings: &mut Builder, platform: &Platform) -> Re
         probed => probed.and_then(|probed| probed.map_err(|error| error.to_string())),
     };
     let mut shm = allowed(Transport::Shm).and_then(|()| match platform.is_real() {
-        true => Card::new().map_err(|error| error.to_string()),
+        true => Card::new()
+            .inspect_err(|error| tracing::info!("peers on this host cannot share memory: {error}"))
+            .map_err(|error| error.to_string()),
         false => Err("simulated hosts share no memory".to_owned()),
     });
     for capability in &settings.capabilities {
