@@ -9,14 +9,8 @@ fn hello() -> String {
 }
 
 #[test]
-fn hello_delivers_its_greeting() {
-    assert!(hello().starts_with("\"hello\" arrived over "));
-}
-
-#[test]
-#[ignore = "needs an RDMA device: scripts/test runs it on Soft-RoCE"]
-fn hello_finds_the_rdma_device_by_itself() {
-    assert_eq!(hello(), "\"hello\" arrived over verbs\n");
+fn hello_delivers_its_greeting_over_shared_memory() {
+    assert_eq!(hello(), "\"hello\" arrived over shm\n");
 }
 
 #[test]

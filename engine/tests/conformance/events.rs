@@ -203,7 +203,7 @@ fn events_name_the_context_and_the_window_of_each_access(fabric: Fabric) {
     let (to_target, to_origin) =
         (origin.insert(&target.address()).unwrap(), target.insert(&origin.address()).unwrap());
     let mut all = open_all(&[&origin, &target]);
-    let memory = window_memory(&pair.b, vec![0; 8]);
+    let memory = window_memory(&all[2], vec![0; 8]);
     let windows = [2, 3, 3].into_iter().zip(10..).map(|(owner, user)| {
         (owner, user, all[owner].window(&memory, options().events().user(user)).unwrap())
     });

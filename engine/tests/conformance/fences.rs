@@ -33,6 +33,14 @@ fn write(pair: &mut Pair, remote: RemoteWindow, offset: usize, bytes: Vec<u8>) -
     pair.a.write(remote, offset as u64, bytes).level(Level::Inject).post().unwrap()
 }
 
+/// Makes the next atomic wait for the target's poll. On a mapped window, only a fence behind a message does.
+fn stall_atomics(pair: &mut Pair, fabric: Fabric, remote: RemoteWindow) {
+    if fabric.maps_windows() {
+        pair.a.inject(pair.to_b, &[]).post().unwrap();
+        pair.a.read(remote, 0, vec![0]).fence().post().unwrap();
+    }
+}
+
 /// The write is short and aims at the read's end, so it would win a race.
 fn a_fenced_write_waits_for_an_earlier_read(fabric: Fabric) {
     let mut pair = Pair::new(fabric);
@@ -52,6 +60,7 @@ fn a_fenced_write_waits_for_an_earlier_atomic(fabric: Fabric) {
     let mut pair = Pair::new(fabric);
     for fetch in [true, false] {
         let (window, remote) = pair.attached(5_u64.to_ne_bytes().to_vec(), Rights::ALL);
+        stall_atomics(&mut pair, fabric, remote);
         let add = match fetch {
             true => pair.a.fetch_atomic(remote, 0, AtomicOp::Add, 1_u64),
             false => pair.a.atomic(remote, 0, AtomicOp::Add, 1_u64),
@@ -155,6 +164,7 @@ fn a_fence_holds_later_operations_too(fabric: Fabric) {
     for len in lens(fabric) {
         let (window, remote) = pair.attached([pattern(0, len), vec![0; 16]].concat(), Rights::ALL);
         let before = contents(window.memory());
+        stall_atomics(&mut pair, fabric, remote);
         let read = pair.a.read(remote, 0, vec![0; len]).post().unwrap();
         let add = pair.a.fetch_atomic(remote, len as u64, AtomicOp::Add, 1_u64).post().unwrap();
         pair.a.write(remote, len as u64 + 8, vec![1]).fence().post().unwrap();
@@ -215,6 +225,7 @@ fn a_fence_does_not_wait_for_a_match(fabric: Fabric) {
 fn a_fence_holds_only_its_own_link(fabric: Fabric) {
     let mut pair = Pair::new(fabric);
     let (_window, remote) = pair.attached(vec![0; 8], Rights::ALL);
+    stall_atomics(&mut pair, fabric, remote);
     pair.a.fetch_atomic(remote, 0, AtomicOp::Add, 1_u64).post().unwrap();
     let held = pair.a.write(remote, 0, vec![1]).fence().post().unwrap();
 
@@ -265,6 +276,7 @@ fn fences_on_both_sides_hold_back_no_reply(fabric: Fabric) {
 fn a_waiting_fence_fails_with_its_link(fabric: Fabric) {
     let mut pair = Pair::new(fabric);
     let (window, remote) = pair.attached(vec![0; 16], Rights::ALL);
+    stall_atomics(&mut pair, fabric, remote);
     let add = pair.a.fetch_atomic(remote, 0, AtomicOp::Add, 1_u64).post();
     let fenced = pair.a.write(remote, 8, vec![7; 8]).fence().post().unwrap();
     assert_pending(&mut pair.a, fenced);

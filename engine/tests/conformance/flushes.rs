@@ -73,7 +73,10 @@ fn a_flush_waits_until_messages_and_atomics_are_delivered(fabric: Fabric) {
         }
         pair.a.poll_for(MOMENT);
         let flush = pair.a.flush(pair.to_b).unwrap();
-        assert_pending(&mut pair.a, flush);
+        // An atomic on a mapped window was delivered as it was posted.
+        if round < 2 || !fabric.maps_windows() {
+            assert_pending(&mut pair.a, flush);
+        }
         finish_early(&mut pair, flush);
         assert_eq!(pair.b.claim(Tag(1)).unwrap().is_some(), round < 2);
     }

@@ -1,7 +1,7 @@
 //! The files and mappings that shared memory holds, and what it does where it may not have them.
 
 use crate::harness::*;
-use crate::side::{FILE_NAME, Side, assert_carries, descriptors, mappings};
+use crate::side::{FILE_NAME, Side, assert_carries, borrowed_mappings, descriptors, mappings};
 
 suite! {
     on_shared_memory: [
@@ -48,12 +48,11 @@ fn without_memfds_tcp_is_used_and_the_log_says_why(fabric: Fabric) {
 /// The survivor is a child too, so that no other test's mappings are counted.
 fn a_killed_peer_leaves_no_file_and_no_mapping(fabric: Fabric) {
     let program = Program::new(|parent| {
-        let Side { mut context, peer } = Side::meet(fabric.builder(A), parent);
-        let window = context.allocate_window(8, Rights::ALL).unwrap();
+        let mut side = Side::meet(fabric.builder(A), parent);
+        let window = side.context.allocate_window(8, Rights::ALL).unwrap();
         parent.say(window.key());
-        let mut side = Side { context, peer };
         side.attach(parent);
-        let Side { context, .. } = &mut side;
+        let (context, peer) = (&mut side.context, side.peer);
         let buffer = Backing::Pool.buffer(context, &pattern(0, LONG));
         let send = context.send(peer, buffer).post().unwrap();
         let recv = context.recv(Filter::untagged(), vec![0; LONG]).post().unwrap();
@@ -64,11 +63,11 @@ fn a_killed_peer_leaves_no_file_and_no_mapping(fabric: Fabric) {
         for line in maps.lines().filter(|line| line.split(' ').nth(1).unwrap().ends_with('s')) {
             assert!(line.contains(FILE_NAME) || line.contains("anon_inode:"), "{line}");
         }
-        assert!(mappings().len() > descriptors().len(), "it has mapped the peer's files");
+        assert!(borrowed_mappings() >= 3, "it has mapped the peer's ring, bell and window");
         let gone = context.recv(Filter::untagged().source(peer), vec![]).post();
         parent.say("ready");
         assert_lost(&context.failure(0, gone));
-        context.until("only its own are mapped", |_| mappings().len() == descriptors().len());
+        context.until("only its own are mapped", |_| borrowed_mappings() == 0);
     });
     let [mut survivor, mut victim] = [program.start(), program.start()];
     crate::strangers::relay(&mut survivor, &mut victim, "ready");

@@ -17,6 +17,23 @@ fn peers_on_three_transports_share_receives_a_word_and_a_counter_on_a_device() {
     three_transports_at_once(Fabric::Verbs);
 }
 
+#[test]
+#[ignore = "needs an RDMA device: scripts/test runs it on Soft-RoCE"]
+fn the_defaults_take_shared_memory_and_else_find_the_rdma_device() {
+    enter(module_path!(), "the_defaults_take_shared_memory_and_else_find_the_rdma_device");
+    let chosen = || {
+        let defaults = || Endpoint::builder().listen(([127, 0, 0, 1], 0));
+        let mut pair = Pair::open(defaults(), defaults());
+        pair.assert_carries(8);
+        pair.link_up(A, pair.to_b).unwrap().transport
+    };
+    alone(|| {
+        assert_eq!(chosen(), Transport::Shm);
+        seccomp::forbid(&[libc::SYS_memfd_create]);
+        assert_eq!(chosen(), Transport::Verbs);
+    });
+}
+
 fn len_of(round: usize) -> usize {
     if round % 10 == 9 { 20 * KIB } else { 8 + round }
 }

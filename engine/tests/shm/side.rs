@@ -58,6 +58,14 @@ pub fn mappings() -> Vec<(Range<usize>, bool)> {
     maps.lines().filter(|line| line.contains(FILE_NAME)).map(parse).collect()
 }
 
+/// How many mappings this process has of shared files that it does not hold open.
+pub fn borrowed_mappings() -> usize {
+    let ours: Vec<_> = descriptors().iter().flat_map(std::fs::read_link).collect();
+    let is_ours = |line: &str| ours.iter().any(|name| line.ends_with(name.to_str().unwrap()));
+    let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+    maps.lines().filter(|line| line.contains(FILE_NAME) && !is_ours(line)).count()
+}
+
 /// The paths under `/proc` of this process's shared files.
 pub fn descriptors() -> Vec<String> {
     let entries = std::fs::read_dir(format!("/proc/{}/fd", std::process::id())).unwrap();

@@ -85,27 +85,40 @@ fn become_a_stranger() {
 }
 
 fn a_peer_of_another_user_is_reached_by_tcp_with_the_reason(fabric: Fabric) {
-    in_two_children(1, || (), |side, other| {
-        if side == B {
-            become_a_stranger();
-        }
-        assert_falls_through_to_tcp(fabric, side, other);
-    });
+    in_two_children(
+        1,
+        || (),
+        |side, other| {
+            if side == B {
+                become_a_stranger();
+            }
+            assert_falls_through_to_tcp(fabric, side, other);
+        },
+    );
 }
 
 fn another_user_cannot_open_the_files(fabric: Fabric) {
-    in_two_children(1, || (), |side, other| {
-        let mut pair = Pair::new(fabric).linked();
-        let _kept = (pair.a.pool(1, LONG).unwrap(), pair.a.shared_window(8, Rights::ALL).unwrap());
-        let ours = descriptors();
-        assert!(ours.len() >= 4 && ours.iter().all(|path| std::fs::File::open(path).is_ok()));
-        become_a_stranger();
-        other.say(ours.join(" "));
-        for path in other.hear::<String>().split(' ') {
-            let error = std::fs::File::open(path).unwrap_err();
-            assert_eq!(error.kind(), std::io::ErrorKind::PermissionDenied, "side {side}, {path}");
-        }
-        other.say("tried");
-        other.expect("tried");
-    });
+    in_two_children(
+        1,
+        || (),
+        |side, other| {
+            let mut pair = Pair::new(fabric).linked();
+            let _kept =
+                (pair.a.pool(1, LONG).unwrap(), pair.a.shared_window(8, Rights::ALL).unwrap());
+            let ours = descriptors();
+            assert!(ours.len() >= 4 && ours.iter().all(|path| std::fs::File::open(path).is_ok()));
+            become_a_stranger();
+            other.say(ours.join(" "));
+            for path in other.hear::<String>().split(' ') {
+                let error = std::fs::File::open(path).unwrap_err();
+                assert_eq!(
+                    error.kind(),
+                    std::io::ErrorKind::PermissionDenied,
+                    "side {side}, {path}"
+                );
+            }
+            other.say("tried");
+            other.expect("tried");
+        },
+    );
 }
