@@ -17,6 +17,7 @@ mod input;
 mod messages;
 mod names;
 mod packets;
+mod rings;
 mod scene;
 #[cfg(test)]
 mod seeded;
@@ -28,6 +29,7 @@ pub use handshake::handshake;
 pub use host_files::host_files;
 pub use names::names;
 pub use packets::packets;
+pub use rings::rings;
 
 /// Asserts that a message can be shown on a terminal.
 #[track_caller]

@@ -53,6 +53,11 @@ fn forged_packets_harm_only_the_link_that_they_name() {
 }
 
 #[test]
+fn forged_records_harm_only_their_own_link() {
+    run("rings", crate::rings, 1000);
+}
+
+#[test]
 fn a_stranger_disturbs_nobody() {
     run("handshake", crate::handshake, 300);
 }
