@@ -441,8 +441,8 @@ fn two_nodes_each_contexts_pages_are_on_its_threads_node() {
     cores.dedup_by_key(|cpu| topology.node_of_cpu(*cpu));
     assert!(cores.len() >= 2, "this process may use only one node");
 
-    // With the default transports, so that the pools are registered where there is a device.
-    let endpoint = Fabric::Tcp.mixed(A).contexts(2).cores(cores).open().unwrap();
+    // With every transport, so that the pools are registered where there is a device, and long ones shared.
+    let endpoint = Fabric::Shm.mixed(A).contexts(2).cores(cores).open().unwrap();
     let threads = endpoint.spawn(|context, _| {
         let node = current_node().unwrap();
         assert_eq!(context.node(), Some(node));
