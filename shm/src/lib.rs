@@ -47,14 +47,18 @@ pub enum Error {
     #[error(transparent)]
     Memory(#[from] weftline_topology::Error),
     /// The peer's file is out of reach.
-    #[error(
-        "cannot open the memory of process {pid}: {cause}; both must be dumpable, of one user, and in \
-         one PID namespace with /proc mounted"
-    )]
+    #[error("cannot open the memory of process {pid}: {cause}; {}", remedy(cause))]
     Open {
         /// The peer's name for its process.
         pid: u32,
         /// What went wrong.
         cause: io::Error,
     },
+}
+
+fn remedy(cause: &io::Error) -> &'static str {
+    match cause.raw_os_error() {
+        Some(libc::EMFILE) => "raise ulimit -n",
+        _ => "both must be dumpable, of one user, and in one PID namespace with /proc mounted",
+    }
 }

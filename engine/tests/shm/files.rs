@@ -10,6 +10,7 @@ suite! {
         a_killed_peer_leaves_no_file_and_no_mapping,
         a_freed_pool_is_unmapped_by_the_peer_that_read_it,
         more_pools_than_descriptors_all_work,
+        with_no_descriptor_left_a_pool_is_read_from_its_process_or_the_error_says_so,
     ],
 }
 
@@ -91,13 +92,17 @@ fn a_freed_pool_is_unmapped_by_the_peer_that_read_it(fabric: Fabric) {
     });
 }
 
+fn limit_descriptors(most: u64) {
+    let limit = libc::rlimit { rlim_cur: most, rlim_max: most };
+    // SAFETY: it changes only this process's limit.
+    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+}
+
 fn more_pools_than_descriptors_all_work(fabric: Fabric) {
     const LIMIT: usize = 320;
     alone(|| {
         let (log, len) = (Log::capture(), 20 * KIB);
-        let limit = libc::rlimit { rlim_cur: LIMIT as u64, rlim_max: LIMIT as u64 };
-        // SAFETY: it changes only this process's limit.
-        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) }, 0);
+        limit_descriptors(LIMIT as u64);
         let mut pair = Pair::new(fabric);
         let pools: Vec<_> = (0..LIMIT + 1).map(|_| pair.a.pool(1, len).unwrap()).collect();
         assert!(descriptors().len() <= LIMIT / 4 && log.mentions("ulimit -n"));
@@ -114,5 +119,22 @@ fn more_pools_than_descriptors_all_work(fabric: Fabric) {
         assert_names(&pair.b.shared_window(8, Rights::ALL).unwrap_err(), &["ulimit -n"]);
         drop(pools);
         pair.b.shared_window(8, Rights::ALL).unwrap();
+    });
+}
+
+fn with_no_descriptor_left_a_pool_is_read_from_its_process_or_the_error_says_so(fabric: Fabric) {
+    alone(|| {
+        limit_descriptors(200);
+        let mut pair = Pair::new(fabric).linked();
+        let [first, second] = [(); 2].map(|()| Backing::Pool.buffer(&pair.a, &pattern(0, LONG)));
+        pair.poll_for(MOMENT);
+        let _rest: Vec<_> = std::iter::from_fn(|| std::fs::File::open("/dev/null").ok()).collect();
+        pair.send(Tag(1), first);
+        assert_bytes(pair.receive(Tag(1), LONG).data(), &pattern(0, LONG));
+
+        seccomp::forbid(&[libc::SYS_process_vm_readv]);
+        pair.send(Tag(1), second);
+        let recv = pair.recv(Tag(1), LONG);
+        assert_names(&pair.failure(B, Ok(recv)), &["ulimit -n"]);
     });
 }

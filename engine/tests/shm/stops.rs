@@ -22,7 +22,7 @@ fn a_pull_from_a_vec_that_resumes_after_its_timeout_fails(fabric: Fabric) {
     a_pull_that_resumes_fails(fabric, Backing::Vec);
 }
 
-/// The places of all its pieces are in the ring when it stops, so only the gate keeps it from success.
+/// The places of all its pieces are in the ring when it stops, so it could go on with no word from the sender.
 fn a_pull_that_resumes_fails(fabric: Fabric, backing: Backing) {
     let program = Program::new(|parent| {
         let Side { mut context, .. } = Side::meet(fabric.builder(B), parent);
