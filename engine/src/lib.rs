@@ -34,6 +34,7 @@ mod datagram;
 mod endpoint;
 mod error;
 mod event;
+mod fifo;
 mod group;
 mod host;
 mod lazy;

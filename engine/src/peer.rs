@@ -57,6 +57,13 @@ impl Target {
         self.context.map(usize::from)
     }
 
+    /// Two words that are quick to compare. They are never both zero.
+    #[inline(always)]
+    pub(crate) fn key(self) -> (u64, u32) {
+        let peer = u64::from(self.peer.owner) << 32 | u64::from(self.peer.serial.get());
+        (peer, self.context.map_or(0, |context| u32::from(context) + 1))
+    }
+
     /// The context, for a sentence.
     pub(crate) fn place(self) -> String {
         match self.context {

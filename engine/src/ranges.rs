@@ -33,6 +33,12 @@ impl Ranges {
         Self(Shape::List(ranges.into_iter().collect()))
     }
 
+    /// Its offset, if it is one range as long as the buffer.
+    #[inline(always)]
+    pub(crate) fn offset(&self) -> Option<usize> {
+        if let Shape::Whole { offset } = self.0 { offset.try_into().ok() } else { None }
+    }
+
     #[inline]
     pub(crate) fn count(&self) -> usize {
         match &self.0 {

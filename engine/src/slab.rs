@@ -46,7 +46,8 @@ impl<T> Slab<T> {
     #[inline(always)]
     pub(crate) fn insert_with(&mut self, make: impl FnOnce() -> T) -> u32 {
         let index = self.free.pop().unwrap_or_else(|| self.grow());
-        self.entries[index as usize].get_or_insert_with(make);
+        // The place is empty, so there is nothing to drop.
+        std::mem::forget(self.entries[index as usize].replace(make()));
         index
     }
 
@@ -56,6 +57,25 @@ impl<T> Slab<T> {
         debug_assert!(self.get(index).is_some());
         self.free.push(index);
         self.entries[index as usize] = None;
+    }
+
+    /// An index that counts as in use, and has no value until it is [filled](Self::fill).
+    #[inline(always)]
+    pub(crate) fn reserve(&mut self) -> u32 {
+        match self.free.pop() {
+            Some(index) => index,
+            None => self.grow(),
+        }
+    }
+
+    pub(crate) fn fill(&mut self, index: u32, value: T) {
+        self.entries[index as usize] = Some(value);
+    }
+
+    /// Frees an index that was never filled.
+    #[inline(always)]
+    pub(crate) fn unreserve(&mut self, index: u32) {
+        self.free.push(index);
     }
 
     #[cold]

@@ -18,7 +18,7 @@ use weftline_verbs::{Device, Rc, Ud};
 use crate::endpoint::Shared;
 use crate::mailbox::{Connection, Stream, Verbs};
 use crate::platform::Platform;
-use crate::protocol::{Protocol, Purpose};
+use crate::protocol::{PlainMessage, Protocol, Purpose};
 use crate::slab::Slab;
 use crate::{Error, IoInfo, LinkKind, Payload, Result};
 
@@ -264,6 +264,41 @@ impl Wires {
         on!(self, wire, transport => transport.frame(wire.id, len, awaited), else None)
     }
 
+    /// As `frame` and, if it is to leave `now`, `submit`. Only shared memory is quick enough to
+    /// gain from being inlined.
+    #[inline(always)]
+    pub(crate) fn send(
+        &mut self,
+        wire: Wire,
+        message: PlainMessage,
+        awaited: bool,
+        now: bool,
+    ) -> bool {
+        if !wire.is_shm() {
+            return self.send_far(wire, message, awaited, now);
+        }
+        self.shm.send(
+            wire.id,
+            message.len(),
+            awaited,
+            now,
+            #[inline(always)]
+            |space| message.encode(space),
+        )
+    }
+
+    #[inline(never)]
+    fn send_far(&mut self, wire: Wire, message: PlainMessage, awaited: bool, now: bool) -> bool {
+        let len = message.len();
+        on!(self, wire, transport => transport.send(wire.id, len, awaited, now, |space| message.encode(space)), else false)
+    }
+
+    /// Whether the peer on a shared-memory link had closed it when something was published.
+    #[inline(always)]
+    pub(crate) fn was_refused(&mut self, wire: Wire) -> bool {
+        self.shm.was_refused(wire.id)
+    }
+
     #[inline]
     pub(crate) fn can_lend(&mut self, wire: Wire) -> bool {
         on!(self, wire, transport => transport.can_post(wire.id), else false)
@@ -277,11 +312,12 @@ impl Wires {
     /// Runs `body`, which uses the mapped memory of a peer, unless that peer has closed the link.
     #[inline(always)]
     pub(crate) fn inside<T>(&mut self, wire: Wire, body: impl FnOnce(&mut Self) -> T) -> Option<T> {
-        self.shm.enter(wire.id).then(|| {
-            let result = body(self);
-            self.shm.leave(wire.id);
-            result
-        })
+        if !self.shm.enter(wire.id) {
+            return None;
+        }
+        let result = body(self);
+        self.shm.leave(wire.id);
+        Some(result)
     }
 
     /// The longest write that can carry a word to the peer now.
@@ -360,7 +396,7 @@ impl Wires {
     pub(crate) fn poll(&mut self, protocol: &mut Protocol) {
         let mut sink = Courier { protocol, loans: &mut self.loans, platform: &self.platform };
         if let Some(rc) = &mut self.rc {
-            rc.poll(&mut sink);
+            poll_apart(rc, &mut sink);
         }
         self.poll_streams(protocol);
     }
@@ -371,11 +407,11 @@ impl Wires {
     pub(crate) fn poll_streams(&mut self, protocol: &mut Protocol) {
         let mut sink = Courier { protocol, loans: &mut self.loans, platform: &self.platform };
         self.shm.poll(&mut sink);
-        if let Some(tcp) = &mut self.tcp {
-            tcp.poll(&mut sink);
+        if let Some(tcp) = self.tcp.as_mut().filter(|tcp| tcp.has_links()) {
+            poll_apart(tcp, &mut sink);
         }
         if let Some(ud) = &mut self.ud {
-            poll_ud(ud, &mut sink);
+            poll_apart(&mut **ud, &mut sink);
         }
         #[cfg(feature = "sim")]
         if let Some(simulated) = &mut self.simulated {
@@ -399,10 +435,10 @@ impl Wires {
     }
 }
 
-/// Kept apart so that the poll of a context without UD stays short.
+/// Keeps a poll short where this transport is not in use.
 #[inline(never)]
-fn poll_ud(ud: &mut Reliable<Ud>, sink: &mut Courier) {
-    ud.poll(sink);
+fn poll_apart(transport: &mut impl Transport, sink: &mut Courier) {
+    transport.poll(sink);
 }
 
 fn open_tcp(shared: &Shared, node: Option<usize>) -> Result<Tcp> {
@@ -432,7 +468,7 @@ impl Sink for Courier<'_> {
         self.platform.now()
     }
 
-    #[inline]
+    #[inline(always)]
     fn frame(&mut self, link: LinkId, frame: &[u8]) {
         self.protocol.on_frame(link, frame);
     }

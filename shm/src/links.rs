@@ -18,7 +18,7 @@ use crate::{Place, gate};
 
 /// Few enough that a user who posts receives again after each poll keeps ahead of a stream.
 const FRAMES_A_POLL: usize = 64;
-/// Watching this many costs no more than the bell.
+/// Watching this many links costs no more than the bell.
 const ALWAYS_WATCHED: usize = 4;
 const QUIET_POLLS: u16 = 4096;
 /// How long a peer that is inside our memory as the link ends is given to leave.
@@ -46,6 +46,7 @@ impl Link {
     #[cold]
     fn end(&mut self, reason: &str) {
         gate::shut(&self.connection.inbound);
+        self.outgoing.close();
         let last = self.incoming.reader.position + View::LAP as u64;
         self.ending
             .get_or_insert_with(|| Box::new(Ending { reason: reason.into(), last, since: None }));
@@ -91,6 +92,9 @@ impl Link {
     #[inline(never)]
     fn work(&mut self, id: LinkId, sink: &mut impl Sink) {
         self.outgoing.report(id, &self.connection, sink);
+        if let Some(reason) = self.incoming.fault.clone() {
+            self.end(&reason);
+        }
         match self.ending {
             None if self.outgoing.refused => self.end("it closed the link"),
             None => self.outgoing.resume(&self.connection),
@@ -157,6 +161,12 @@ impl Shm {
         link.watch(id, &mut self.watched);
     }
 
+    /// Whether the peer had closed the link when something was published.
+    #[inline(always)]
+    pub fn was_refused(&mut self, id: LinkId) -> bool {
+        self.link(id).is_none_or(|link| link.outgoing.refused)
+    }
+
     /// Returns whether the peer's mapped memory may be used until [`leave`](Self::leave). If not, the peer
     /// has closed the link.
     #[inline(always)]
@@ -206,8 +216,27 @@ impl Transport for Shm {
 
     #[inline(always)]
     fn frame(&mut self, id: LinkId, len: usize, awaited: bool) -> Option<&mut [u8]> {
-        let link = self.link(id).filter(|link| link.ending.is_none())?;
+        let link = self.link(id)?;
         link.outgoing.frame(&link.connection, len, awaited)
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        id: LinkId,
+        len: usize,
+        awaited: bool,
+        now: bool,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let Some(Some(link)) = self.links.get_mut(id as usize) else { return false };
+        let Some(space) = link.outgoing.frame(&link.connection, len, awaited) else { return false };
+        fill(space);
+        if now {
+            link.outgoing.submit(&link.connection);
+            link.watch(id, &mut self.watched);
+        }
+        true
     }
 
     #[inline]
@@ -238,22 +267,25 @@ impl Transport for Shm {
 
     #[inline]
     fn poll(&mut self, sink: &mut impl Sink) {
+        if self.count == 0 {
+            return;
+        }
         let is_rung = |bell: &Arc<Bell>| bell.word().load(Relaxed) != 0;
         if self.count > self.watched.len() && self.bell.as_ref().is_some_and(is_rung) {
             self.answer_bell();
         }
-        let (mut position, mut budget) = (0, FRAMES_A_POLL);
+        let (mut position, mut budget, crowded) = (0, FRAMES_A_POLL, self.count > ALWAYS_WATCHED);
         while let Some(&id) = self.watched.get(position) {
             let link = self.links[id as usize].as_deref_mut().expect("a watched link exists");
             let received = link.receive(id, &mut budget, &mut self.scratch, sink);
-            if received && let Some(reason) = link.incoming.fault.clone() {
-                link.end(&reason);
+            let busy = link.outgoing.is_busy() | link.incoming.fault.is_some();
+            position += 1;
+            if !(busy | crowded) && budget > 0 {
+                continue;
             }
-            let busy = link.outgoing.is_busy();
             if busy {
                 link.work(id, sink);
             }
-            position += 1;
             if link.ending.is_some() {
                 if link.is_over(id, received, sink) {
                     (self.links[id as usize], self.count, position) =
@@ -263,7 +295,7 @@ impl Transport for Shm {
             } else if received || busy {
                 link.watch(id, &mut self.watched);
                 link.quiet = 0;
-            } else if self.watched.len() > ALWAYS_WATCHED {
+            } else if crowded {
                 link.quiet += 1;
                 if link.quiet == QUIET_POLLS {
                     link.connection.inbound.store(BELL_BIT, 1 << (id % 64), Relaxed);

@@ -35,6 +35,9 @@ pub(crate) struct Outgoing {
     owes_news: bool,
     /// The other end shut its gate before something was published.
     pub(crate) refused: bool,
+    closed: bool,
+    /// It is clear only if a poll has nothing to do here.
+    busy: bool,
     /// They shrink as they are written.
     pushes: VecDeque<(Work, Option<Place>)>,
     /// For each span that is not known to be copied: its record's end, its length, and a last one's token.
@@ -54,6 +57,8 @@ impl Outgoing {
             awaited: false,
             owes_news: false,
             refused: false,
+            closed: false,
+            busy: false,
             pushes: VecDeque::new(),
             spans: VecDeque::new(),
             uncopied: 0,
@@ -64,7 +69,12 @@ impl Outgoing {
     /// Whether a poll has something to do here.
     #[inline(always)]
     pub(crate) fn is_busy(&self) -> bool {
-        self.owes_news | self.refused | !self.pushes.is_empty() | !self.spans.is_empty()
+        self.busy
+    }
+
+    /// From now on it takes no frames, and drops those that it has not published.
+    pub(crate) fn close(&mut self) {
+        (self.closed, self.busy, self.filled, self.limit) = (true, true, 0, 0);
     }
 
     pub(crate) fn is_settled(&self) -> bool {
@@ -95,7 +105,7 @@ impl Outgoing {
     fn open_record(&mut self, to: &Connection, needed: usize) -> bool {
         assert!(needed <= crate::connection::LONGEST_RECORD);
         self.publish_frames(to);
-        let has_room = self.has_room(to, needed);
+        let has_room = !self.closed && self.has_room(to, needed);
         if has_room {
             self.limit = self.writer.room::<View>().min(GATHERED_LEN).max(needed);
         }
@@ -112,7 +122,9 @@ impl Outgoing {
 
     #[inline(always)]
     fn publish(&mut self, to: &Connection, kind: u8, len: usize) {
-        self.refused |= gate::is_shut(&to.outbound);
+        if gate::is_shut(&to.outbound) {
+            (self.refused, self.busy) = (true, true);
+        }
         self.writer.publish(&to.outbound, Record { kind, len });
         self.limit = self.writer.room::<View>().min(GATHERED_LEN);
         // No fence is needed: the reader watches on for a while after it has asked for the bell.
@@ -133,13 +145,17 @@ impl Outgoing {
     #[inline(always)]
     pub(crate) fn submit(&mut self, to: &Connection) {
         self.publish_frames(to);
-        if !self.refused {
-            self.submitted = self.frames;
-            self.owes_news |= std::mem::take(&mut self.awaited);
+        if self.awaited | self.busy {
+            self.follow_submit(to);
         }
-        if !self.pushes.is_empty() {
-            self.write_pushes(to);
+    }
+
+    #[inline(never)]
+    fn follow_submit(&mut self, to: &Connection) {
+        if std::mem::take(&mut self.awaited) && !self.refused {
+            (self.submitted, self.owes_news, self.busy) = (self.frames, true, true);
         }
+        self.resume(to);
     }
 
     /// # Safety
@@ -147,6 +163,7 @@ impl Outgoing {
     /// As for `Transport::post`, until the token is reported. The place must be the segment's.
     pub(crate) unsafe fn push(&mut self, work: Work, place: Option<Place>) {
         self.pushes.push_back((work, place));
+        self.busy = true;
     }
 
     #[inline(never)]
@@ -199,6 +216,8 @@ impl Outgoing {
             self.uncopied -= len;
             token.into_iter().for_each(|token| sink.finished(token, Outcome::Done));
         }
+        self.busy =
+            self.refused || self.closed || !(self.pushes.is_empty() && self.spans.is_empty());
     }
 
     /// Writes the bulk data that has been waiting for room.

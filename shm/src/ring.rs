@@ -40,7 +40,7 @@ fn stamp(position: u64) -> u64 {
 
 #[inline(always)]
 fn span(len: usize) -> u64 {
-    (HEADER_LEN + len).next_multiple_of(LINE) as u64
+    ((HEADER_LEN + len + LINE - 1) & !(LINE - 1)) as u64
 }
 
 #[derive(Default)]

@@ -22,7 +22,7 @@ impl std::fmt::Display for BadLength {
 impl std::error::Error for BadLength {}
 
 /// Writes the prefix at the start of `space`, and returns the `len` bytes after it.
-#[inline]
+#[inline(always)]
 pub fn begin(space: &mut [u8], len: usize) -> &mut [u8] {
     debug_assert!((1..=MAX_LEN).contains(&len));
     let (prefix, frame) = space[..PREFIX_LEN + len].split_at_mut(PREFIX_LEN);

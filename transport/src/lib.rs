@@ -18,7 +18,7 @@ use std::time::Duration;
 pub use flow::{Flow, Gauge};
 pub use inbox::Inbox;
 pub use port::Port;
-pub use work::{Action, Outcome, Remote, Segment, Work, racy_copy};
+pub use work::{Action, Outcome, Remote, Segment, Work, copy_short, racy_copy};
 
 /// A link's index in its context. The protocol chooses it, and may use it again after
 /// [`Sink::closed`].
@@ -50,6 +50,25 @@ pub trait Transport {
     /// `None` means that the link has no room until a later poll, or is closing. `awaited` asks
     /// for a prompt [`Sink::arrived`].
     fn frame(&mut self, link: LinkId, len: usize, awaited: bool) -> Option<&mut [u8]>;
+
+    /// Queues a frame that `fill` writes, and if it is to leave `now`, [submits](Self::submit) the link.
+    /// Returns whether there was room.
+    #[inline(always)]
+    fn send(
+        &mut self,
+        link: LinkId,
+        len: usize,
+        awaited: bool,
+        now: bool,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let Some(space) = self.frame(link, len, awaited) else { return false };
+        fill(space);
+        if now {
+            self.submit(link);
+        }
+        true
+    }
 
     /// Whether [`post`](Self::post) may be called on this link now: once for a segment without a
     /// key, and any number of times for others.

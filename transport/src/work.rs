@@ -101,3 +101,15 @@ pub unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
     // SAFETY: the static is initialised, and the caller vouches for the ranges.
     unsafe { std::ptr::read_volatile(&raw const MEMCPY)(to.cast(), from.cast(), len) };
 }
+
+/// As `copy_from_slice`, with no call for the shortest messages.
+#[inline(always)]
+pub fn copy_short(to: &mut [u8], from: &[u8]) {
+    match from.len() {
+        len @ 8..=16 if to.len() == len => {
+            to[..8].copy_from_slice(&from[..8]);
+            to[len - 8..].copy_from_slice(&from[len - 8..]);
+        }
+        _ => to.copy_from_slice(from),
+    }
+}

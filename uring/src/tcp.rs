@@ -32,6 +32,12 @@ impl Tcp {
         Ok(Self { ring, links: Vec::new(), busy: Vec::new(), count: 0, chunks: Chunks::new() })
     }
 
+    /// Without any, a poll has nothing to do.
+    #[inline]
+    pub fn has_links(&self) -> bool {
+        self.count > 0
+    }
+
     /// What it runs on, and why.
     pub fn io(&self) -> &IoInfo {
         &self.ring.info
@@ -129,9 +135,6 @@ impl Transport for Tcp {
 
     #[inline]
     fn poll(&mut self, sink: &mut impl Sink) {
-        if self.count == 0 {
-            return;
-        }
         if let Err(error) = self.ring.enter() {
             return self.lose_ring(&error, sink);
         }

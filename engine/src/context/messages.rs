@@ -146,7 +146,7 @@ impl<T> SendOp<'_, T> {
 
 impl SendOp<'_, Payload> {
     /// Posts the send. The link is made if need be, and the send waits for it.
-    #[inline]
+    #[inline(always)]
     pub fn post(self) -> Result<Request, Refused> {
         let Context { protocol, wires, .. } = self.context;
         protocol.send(wires, self.to, self.header, self.data, self.options)
@@ -155,9 +155,17 @@ impl SendOp<'_, Payload> {
 
 impl SendOp<'_, &[u8]> {
     /// Copies the bytes and posts them.
-    #[inline]
+    #[inline(always)]
     pub fn post(self) -> Result<()> {
         let Context { protocol, wires, .. } = self.context;
+        let (Header { tag, immediate }, options) = (self.header, &self.options);
+        let is_plain = immediate.is_none()
+            && options.level == crate::Level::Inject
+            && !options.fence
+            && options.counter.is_none();
+        if is_plain && protocol.inject_express(wires, self.to, (tag, self.data), options.batch) {
+            return Ok(());
+        }
         protocol.inject(wires, self.to, self.header, self.data, self.options)
     }
 }
@@ -194,7 +202,13 @@ impl RecvOp<'_> {
             return self.post_within(timeout);
         }
         let Context { protocol, wires, .. } = self.context;
-        protocol.receive(wires, self.wanted, self.buffer.0, self.user)
+        match (self.wanted, self.buffer.0.try_into_owned()) {
+            (Wanted::Filter(filter), Ok(buffer)) if protocol.can_line_up(&filter) => {
+                Ok(protocol.line_up(filter, buffer, self.user))
+            }
+            (wanted, Ok(buffer)) => protocol.receive(wires, wanted, buffer.into(), self.user),
+            (wanted, Err(payload)) => protocol.receive(wires, wanted, payload, self.user),
+        }
     }
 
     fn post_within(self, timeout: Duration) -> Result<Request, Refused> {

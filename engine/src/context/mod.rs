@@ -156,13 +156,13 @@ impl Context {
     }
 
     /// The oldest completion of the tx half: a send, an access to a window, or a flush.
-    #[inline]
+    #[inline(always)]
     pub fn take_tx(&mut self) -> Option<Completion> {
         self.protocol.tx.take()
     }
 
     /// The oldest completion of the rx half: a receive, or an event or a change at a window.
-    #[inline]
+    #[inline(always)]
     pub fn take_rx(&mut self) -> Option<Completion> {
         self.protocol.take_rx()
     }

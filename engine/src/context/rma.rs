@@ -4,8 +4,8 @@ use super::{Context, tx_options};
 use crate::atomic::{Spec, put_operands};
 use crate::protocol::{Access, Options, Verb};
 use crate::{
-    AtomicOp, Destination, Number, Payload, Peer, Ranges, Refused, RemoteWindow, Request, Result,
-    WindowInfo, WindowKey,
+    AtomicOp, Destination, Memory, Number, Payload, Peer, Ranges, Refused, RemoteWindow, Request,
+    Result, Rights, WindowInfo, WindowKey,
 };
 
 impl Context {
@@ -51,7 +51,7 @@ impl Context {
     /// assert_eq!(&landed, b"plain stores");
     /// # Ok::<(), weftline::Error>(())
     /// ```
-    pub fn shared_memory(&self, window: RemoteWindow) -> Result<Option<crate::Memory>> {
+    pub fn shared_memory(&self, window: RemoteWindow) -> Result<Option<Memory>> {
         self.protocol.shared_memory(window)
     }
 
@@ -99,7 +99,7 @@ impl Context {
         op: AtomicOp<T>,
         operand: T,
     ) -> RmaOp<'_> {
-        self.accumulate(window, offset, op, &[operand])
+        self.one_atomic(window, offset, op, operand, false)
     }
 
     /// The same, but it completes with the number's old value, in
@@ -128,7 +128,7 @@ impl Context {
         op: AtomicOp<T>,
         operand: T,
     ) -> RmaOp<'_> {
-        self.atomics(window, offset, op, &[operand], true)
+        self.one_atomic(window, offset, op, operand, true)
     }
 
     /// Starts to describe an atomic on each number of an array at `offset`. Each is atomic by
@@ -141,29 +141,33 @@ impl Context {
         op: AtomicOp<T>,
         operands: &[T],
     ) -> RmaOp<'_> {
-        self.atomics(window, offset, op, operands, false)
-    }
-
-    #[inline]
-    fn atomics<T: Number>(
-        &mut self,
-        window: RemoteWindow,
-        offset: u64,
-        op: AtomicOp<T>,
-        operands: &[T],
-        fetch: bool,
-    ) -> RmaOp<'_> {
         let mut bytes = self.protocol.scratch(size_of_val(operands));
         put_operands(&mut bytes, operands);
         self.rma(
             window,
-            Spec::new(op).map(|spec| Verb::Atomic { spec, fetch }),
+            Spec::new(op).map(|spec| Verb::Atomic { spec, fetch: false }),
             offset.into(),
             bytes.into(),
         )
     }
 
-    #[inline]
+    #[inline(always)]
+    fn one_atomic<T: Number>(
+        &mut self,
+        window: RemoteWindow,
+        offset: u64,
+        op: AtomicOp<T>,
+        operand: T,
+        fetch: bool,
+    ) -> RmaOp<'_> {
+        let verb = Spec::new(op).map(|spec| Verb::Atomic { spec, fetch });
+        RmaOp {
+            operand: Some(operand.bits()),
+            ..self.rma(window, verb, offset.into(), Payload::default())
+        }
+    }
+
+    #[inline(always)]
     fn rma(
         &mut self,
         window: RemoteWindow,
@@ -173,7 +177,7 @@ impl Context {
     ) -> RmaOp<'_> {
         let options = self.protocol.options();
         let access = verb.map(|verb| Access { verb, ranges, notify: None, immediate: None });
-        RmaOp { context: self, window, access, payload, options }
+        RmaOp { context: self, window, access, payload, operand: None, options }
     }
 
     /// Completes, on the tx half, when this context's earlier operations to `peer` have reached
@@ -198,6 +202,8 @@ pub struct RmaOp<'c> {
     window: RemoteWindow,
     access: Result<Access>,
     payload: Payload,
+    /// That of a single atomic, which gets a payload only if it must be kept.
+    operand: Option<u64>,
     options: Options,
 }
 
@@ -226,10 +232,56 @@ impl RmaOp<'_> {
 
     /// Posts the operation. An access that the window does not allow is refused here, or ends in an
     /// error if the target must be asked first. Either way no byte moves.
-    #[inline]
+    #[inline(always)]
     pub fn post(self) -> Result<Request, Refused> {
-        let Context { protocol, wires, .. } = self.context;
-        let access = self.access.map_err(|error| Refused { error, buffer: None })?;
-        protocol.access(wires, self.window, access, self.payload, self.options)
+        let Self {
+            context: Context { protocol, wires, .. },
+            window,
+            access,
+            mut payload,
+            operand,
+            options,
+        } = self;
+        let access = access.map_err(|error| Refused { error, buffer: None })?;
+        let is_plain = access.notify.is_none() && access.immediate.is_none() && !options.fence;
+        if let Some(offset) = access.ranges.offset().filter(|_| is_plain) {
+            let done = match (access.verb, operand) {
+                (Verb::Write, _) => payload.bytes().and_then(|bytes| {
+                    let write = |memory: &Memory| {
+                        memory.try_write(offset, bytes).then_some((bytes.len(), None))
+                    };
+                    protocol.touch_express(wires, (window, Rights::WRITE), write)
+                }),
+                (Verb::Read, _) => {
+                    payload.bytes_mut().filter(|_| !options.silent).and_then(|bytes| {
+                        let read = |memory: &Memory| {
+                            memory.try_read(offset, bytes).then_some((bytes.len(), None))
+                        };
+                        protocol.touch_express(wires, (window, Rights::READ), read)
+                    })
+                }
+                (Verb::Atomic { spec, fetch }, Some(operand)) if !(fetch && options.silent) => {
+                    protocol.touch_express(wires, (window, Rights::ATOMIC), |memory| {
+                        let old = memory.try_apply(offset, spec, operand)?;
+                        Some((spec.size(), fetch.then_some(old)))
+                    })
+                }
+                (Verb::Atomic { .. }, _) => None,
+            };
+            if let Some((len, fetched)) = done {
+                return Ok(protocol.complete_express(
+                    access.verb.kind(),
+                    (len, payload.into_buffer()),
+                    fetched,
+                    options,
+                ));
+            }
+        }
+        if let (Verb::Atomic { spec, .. }, Some(operand)) = (access.verb, operand) {
+            let mut bytes = protocol.scratch(spec.size());
+            bytes.extend_from_slice(&operand.to_le_bytes()[..spec.size()]);
+            payload = bytes.into();
+        }
+        protocol.access(wires, window, access, payload, options)
     }
 }

@@ -11,10 +11,38 @@ use weftline_verbs::Region;
 use super::pool::Slabs;
 use crate::{Error, Result};
 
-pub(super) enum Owner {
-    Vec { capacity: usize },
-    Pool(Arc<Slabs>),
-    Caller,
+/// Null for the caller's memory, odd for a `Vec` of half that capacity, and otherwise a pool's `Arc`.
+/// As an enum it would keep the optimiser from holding a buffer in registers.
+#[derive(Clone, Copy)]
+struct Owner(*const Slabs);
+
+impl Owner {
+    const CALLER: Self = Self(std::ptr::null());
+
+    #[inline]
+    fn vec_capacity(self) -> Option<usize> {
+        (self.0.addr() & 1 == 1).then_some(self.0.addr() >> 1)
+    }
+
+    #[inline]
+    fn pool(self) -> Option<*const Slabs> {
+        (!self.0.is_null() && self.0.addr() & 1 == 0).then_some(self.0)
+    }
+
+    /// # Safety
+    ///
+    /// It must be the owner of the buffer at `start`, which is not used again.
+    #[inline(never)]
+    unsafe fn release(self, start: NonNull<u8>) {
+        // SAFETY: these are the parts that the buffer was made from.
+        unsafe {
+            if let Some(slabs) = self.pool() {
+                Arc::from_raw(slabs).put_back(start);
+            } else if let Some(capacity) = self.vec_capacity() {
+                drop(Vec::from_raw_parts(start.as_ptr(), 0, capacity));
+            }
+        }
+    }
 }
 
 /// Bytes with one owner. It moves into an operation, and comes back with its completion or refusal.
@@ -27,7 +55,7 @@ pub struct Buffer {
     pub(super) len: usize,
     /// All of these bytes are initialised.
     pub(super) capacity: usize,
-    pub(super) owner: Owner,
+    owner: Owner,
 }
 
 // SAFETY: the buffer owns its bytes as a `Vec` does, and its pool is thread-safe.
@@ -44,7 +72,21 @@ impl Buffer {
     /// may use, until the buffer is dropped. If a context is forgotten, or warns that it leaked its
     /// buffers, that is for ever.
     pub unsafe fn from_raw(start: NonNull<u8>, len: usize) -> Self {
-        Self { start, len, capacity: len, owner: Owner::Caller }
+        Self { start, len, capacity: len, owner: Owner::CALLER }
+    }
+
+    /// # Safety
+    ///
+    /// The bytes must be one of the pool's buffers, which nobody holds.
+    #[inline]
+    pub(super) unsafe fn of_pool(slabs: Arc<Slabs>, start: NonNull<u8>, len: usize) -> Self {
+        Self { start, len, capacity: len, owner: Owner(Arc::into_raw(slabs)) }
+    }
+
+    #[inline]
+    fn pool(&self) -> Option<&Slabs> {
+        // SAFETY: the buffer holds a count of the `Arc`.
+        self.owner.pool().map(|slabs| unsafe { &*slabs })
     }
 
     /// The most that [`set_len`](Self::set_len) accepts: the length that the buffer was made with.
@@ -71,8 +113,8 @@ impl Buffer {
 
     #[inline]
     fn take_vec(&mut self) -> Option<Vec<u8>> {
-        let Owner::Vec { capacity } = self.owner else { return None };
-        self.owner = Owner::Caller;
+        let capacity = self.owner.vec_capacity()?;
+        self.owner = Owner::CALLER;
         // SAFETY: these are the parts of the original `Vec`, and the buffer no longer owns them.
         Some(unsafe { Vec::from_raw_parts(self.start.as_ptr(), self.len, capacity) })
     }
@@ -80,25 +122,20 @@ impl Buffer {
     /// The file that it is in, if peers can map it.
     #[inline]
     pub(super) fn shared(&self) -> Option<&weftline_shm::Shared> {
-        if let Owner::Pool(slabs) = &self.owner { slabs.shared() } else { None }
+        self.pool()?.shared()
     }
 
     #[inline]
     pub(super) fn region(&self) -> Option<&Region> {
-        match &self.owner {
-            Owner::Pool(slabs) => slabs.region.as_ref(),
-            _ => None,
-        }
+        self.pool()?.region.as_ref()
     }
 }
 
 impl Drop for Buffer {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
-        match &self.owner {
-            Owner::Pool(slabs) => slabs.put_back(self.start),
-            _ => drop(self.take_vec()),
-        }
+        // SAFETY: this is the buffer's end.
+        unsafe { self.owner.release(self.start) };
     }
 }
 
@@ -107,7 +144,7 @@ impl From<Vec<u8>> for Buffer {
     fn from(bytes: Vec<u8>) -> Self {
         let mut bytes = ManuallyDrop::new(bytes);
         let start = NonNull::new(bytes.as_mut_ptr()).expect("a Vec's pointer is never null");
-        let owner = Owner::Vec { capacity: bytes.capacity() };
+        let owner = Owner(std::ptr::without_provenance(bytes.capacity() << 1 | 1));
         Self { start, len: bytes.len(), capacity: bytes.len(), owner }
     }
 }

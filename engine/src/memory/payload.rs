@@ -68,6 +68,30 @@ impl Payload {
         if let Bytes::Memory(memory) = &self.bytes { Some(memory) } else { None }
     }
 
+    /// Its bytes, if it is a buffer.
+    #[inline(always)]
+    pub(crate) fn bytes(&self) -> Option<&[u8]> {
+        match &self.bytes {
+            Bytes::Owned(buffer) => Some(buffer),
+            Bytes::Shared(shared) => Some(shared),
+            Bytes::None | Bytes::Memory(_) => None,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        if let Bytes::Owned(buffer) = &mut self.bytes { Some(buffer) } else { None }
+    }
+
+    /// Its buffer, if it is one that it owns and that needs nothing more.
+    #[inline(always)]
+    pub(crate) fn try_into_owned(self) -> Result<Buffer, Self> {
+        match self {
+            Self { extra: None, bytes: Bytes::Owned(buffer) } => Ok(buffer),
+            other => Err(other),
+        }
+    }
+
     #[inline]
     pub(crate) fn is_owned(&self) -> bool {
         matches!(self.bytes, Bytes::Owned(_))
@@ -184,7 +208,9 @@ impl Payload {
 
     #[inline(always)]
     pub(crate) fn into_buffer(self) -> Option<Buffer> {
-        drop(self.extra);
+        if let Some(extra) = self.extra {
+            drop(extra);
+        }
         if let Bytes::Owned(buffer) = self.bytes { Some(buffer) } else { None }
     }
 

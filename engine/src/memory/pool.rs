@@ -9,7 +9,7 @@ use weftline_shm::Shared;
 use weftline_topology::NodeMemory;
 use weftline_verbs::{Access, Device, Region};
 
-use super::buffer::{Buffer, Owner};
+use super::buffer::Buffer;
 use crate::{Error, Result};
 
 const CACHE_LINE: usize = 64;
@@ -103,8 +103,8 @@ impl Pool {
     #[inline]
     pub fn take(&self) -> Option<Buffer> {
         let start = NonNull::new(self.0.memory.as_ptr().wrapping_add(self.0.free.pop()?))?;
-        let len = self.0.buffer_len;
-        Some(Buffer { start, len, capacity: len, owner: Owner::Pool(Arc::clone(&self.0)) })
+        // SAFETY: it has just left the list of free ones.
+        Some(unsafe { Buffer::of_pool(Arc::clone(&self.0), start, self.0.buffer_len) })
     }
 
     /// How many buffers are free.

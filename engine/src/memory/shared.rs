@@ -170,37 +170,29 @@ impl Memory {
     /// Copies the bytes at `offset` into `out`.
     #[inline]
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        let at = self.locate(offset, out.len())?;
-        match &self.whole.store {
-            // SAFETY: the range is inside the memory, of which no slice exists to overlap it.
-            Store::Host(buffer) | Store::Peer(buffer, _) => unsafe {
-                racy_copy(out.as_mut_ptr(), buffer.start.as_ptr().add(at), out.len())
-            },
-            Store::Device(_) if out.is_empty() => {}
-            Store::Device(device) => {
-                device.copy_out(at, out).map_err(|error| copy_failed("from", &error))?
-            }
+        if self.try_read(offset, out) {
+            return Ok(());
         }
-        fence(Ordering::Acquire);
-        Ok(())
+        match (self.locate(offset, out.len())?, &self.whole.store) {
+            (at, Store::Device(device)) if !out.is_empty() => {
+                device.copy_out(at, out).map_err(|error| copy_failed("from", &error))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Copies `bytes` to `offset`.
     #[inline]
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let at = self.locate(offset, bytes.len())?;
-        fence(Ordering::Release);
-        match &self.whole.store {
-            // SAFETY: as above.
-            Store::Host(buffer) | Store::Peer(buffer, _) => unsafe {
-                racy_copy(buffer.start.as_ptr().add(at), bytes.as_ptr(), bytes.len())
-            },
-            Store::Device(_) if bytes.is_empty() => {}
-            Store::Device(device) => {
-                device.copy_in(at, bytes).map_err(|error| copy_failed("to", &error))?
-            }
+        if self.try_write(offset, bytes) {
+            return Ok(());
         }
-        Ok(())
+        match (self.locate(offset, bytes.len())?, &self.whole.store) {
+            (at, Store::Device(device)) if !bytes.is_empty() => {
+                device.copy_in(at, bytes).map_err(|error| copy_failed("to", &error))
+            }
+            _ => Ok(()),
+        }
     }
 
     /// Does an atomic here, on the aligned number at `offset`, and returns its old value. It is
@@ -214,17 +206,49 @@ impl Memory {
 
     #[inline]
     pub(crate) fn apply(&self, offset: usize, spec: Spec, operand: u64) -> Result<u64> {
-        static APPLY: unsafe fn(*mut u8, Spec, u64) -> u64 = apply;
         self.locate(offset, spec.size())?;
-        let number = self.as_ptr().wrapping_add(offset);
-        if self.is_on_device() || !number.addr().is_multiple_of(spec.size()) {
-            return Err(Error::invalid(format_args!(
+        self.try_apply(offset, spec, operand).ok_or_else(|| {
+            Error::invalid(format_args!(
                 "offset {offset} is not aligned for a number of {} bytes",
                 spec.size()
-            )));
-        }
+            ))
+        })
+    }
+
+    /// The start of a range of host memory, if it is inside.
+    #[inline(always)]
+    fn host_range(&self, offset: usize, len: usize) -> Option<*mut u8> {
+        let fits =
+            offset.checked_add(len).is_some_and(|end| end <= self.len) && !self.is_on_device();
+        fits.then(|| self.as_ptr().wrapping_add(offset))
+    }
+
+    /// As [`read`](Self::read) on the host, but it only says whether it could.
+    #[inline(always)]
+    pub(crate) fn try_read(&self, offset: usize, out: &mut [u8]) -> bool {
+        let Some(from) = self.host_range(offset, out.len()) else { return false };
+        // SAFETY: the range is inside the memory, of which no slice exists to overlap it.
+        unsafe { racy_copy(out.as_mut_ptr(), from, out.len()) };
+        fence(Ordering::Acquire);
+        true
+    }
+
+    #[inline(always)]
+    pub(crate) fn try_write(&self, offset: usize, bytes: &[u8]) -> bool {
+        let Some(to) = self.host_range(offset, bytes.len()) else { return false };
+        fence(Ordering::Release);
+        // SAFETY: as above.
+        unsafe { racy_copy(to, bytes.as_ptr(), bytes.len()) };
+        true
+    }
+
+    #[inline(always)]
+    pub(crate) fn try_apply(&self, offset: usize, spec: Spec, operand: u64) -> Option<u64> {
+        static APPLY: unsafe fn(*mut u8, Spec, u64) -> u64 = apply;
+        let number =
+            self.host_range(offset, spec.size()).filter(|it| it.addr() & (spec.size() - 1) == 0)?;
         // SAFETY: the number is inside host memory and aligned, and the static is initialised.
-        Ok(unsafe { std::ptr::read_volatile(&raw const APPLY)(number, spec, operand) })
+        Some(unsafe { std::ptr::read_volatile(&raw const APPLY)(number, spec, operand) })
     }
 
     /// Settles whose atomics the memory takes: a device's, or with `None` the CPU's.

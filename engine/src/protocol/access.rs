@@ -58,7 +58,7 @@ fn has_event(plan: &Plan) -> bool {
 }
 
 impl Protocol {
-    #[inline]
+    #[inline(never)]
     pub(crate) fn access(
         &mut self,
         wires: &mut Wires,

@@ -36,6 +36,8 @@ pub(super) struct Attached {
     /// The latest terms, which a started access goes on using.
     pub(super) terms: Option<Terms>,
     pub(super) mapped: Option<Memory>,
+    /// What the terms let its CPU do with no note to the target.
+    quiet_rights: Rights,
     /// Why it takes no new access, and why those that it has taken cannot start.
     refusal: Option<Error>,
     pub(super) failure: Option<Error>,
@@ -46,6 +48,21 @@ pub(super) struct Attached {
 }
 
 impl Attached {
+    /// Its link and its memory, if `handle` may touch that now with no more said.
+    #[inline(always)]
+    pub(super) fn open_mapping(
+        &self,
+        handle: RemoteWindow,
+        right: Rights,
+    ) -> Option<(LinkId, &Memory)> {
+        let is_open = self.serial == handle.serial
+            && !self.detached
+            && self.refusal.is_none()
+            && matches!(self.standing, Standing::Current(_))
+            && self.quiet_rights.contains(right);
+        self.link.zip(self.mapped.as_ref()).filter(|_| is_open)
+    }
+
     fn fail(&mut self, error: Error) {
         (self.refusal, self.failure, self.mapped) = (Some(error.clone()), Some(error), None);
     }
@@ -69,6 +86,7 @@ impl Protocol {
             standing,
             terms,
             mapped: None,
+            quiet_rights: Rights(0),
             refusal,
             failure,
             users,
@@ -112,7 +130,11 @@ impl Protocol {
         let Some(id) = window.link else { return };
         window.standing = Standing::Current(serial);
         match terms {
-            Some(terms) => (window.terms, window.mapped) = (Some(terms), mapped),
+            Some(terms) => {
+                let is_quiet = !(terms.events || terms.counted || terms.nic_atomics);
+                window.quiet_rights = Rights(if is_quiet { terms.rights } else { 0 });
+                (window.terms, window.mapped) = (Some(terms), mapped);
+            }
             None => {
                 let text = format!(
                     "{} has no window with that key; ask it for a new one",

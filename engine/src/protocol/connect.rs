@@ -55,16 +55,14 @@ impl Route {
 impl Protocol {
     #[inline(always)]
     pub(super) fn link_for(&mut self, target: Target) -> Result<LinkId> {
-        if let Some((last, id)) = self.last
-            && last == target
-        {
-            return Ok(id);
+        if self.last.0 == target.key() {
+            return Ok(self.last.1);
         }
         let id = match self.named.get(&target) {
             Some(&id) => id,
             None => self.make_link(target)?,
         };
-        self.last = Some((target, id));
+        self.last = (target.key(), id);
         Ok(id)
     }
 
@@ -217,7 +215,7 @@ impl Protocol {
     }
 
     pub(super) fn unname(&mut self, id: LinkId) {
-        self.last = None;
+        self.last = Default::default();
         self.links[id].names.drain(..).for_each(|name| _ = self.named.remove(&name));
     }
 

@@ -25,7 +25,12 @@ const COMPLAIN_AFTER_MS: u64 = 5000;
 /// The credit for a message of `len` bytes. An announced one holds no bytes.
 #[inline]
 pub(super) const fn cost(len: usize) -> usize {
-    RECORD_LEN + store::footprint(if len > EAGER_LIMIT { 0 } else { len })
+    RECORD_LEN
+        + if len <= store::SMALLEST || len > EAGER_LIMIT {
+            store::SMALLEST
+        } else {
+            store::footprint(len)
+        }
 }
 
 /// What a context may still lend. The control thread draws on it when it makes a link. It is
@@ -101,8 +106,17 @@ impl Account {
     }
 
     /// What the sender has been told that it may spend, less what has arrived.
+    #[inline(always)]
     pub(super) fn granted(&self) -> usize {
         self.unspent - self.owed
+    }
+
+    /// Takes the cost of a message that has matched at once. Returns whether the sender is now short.
+    #[inline(always)]
+    pub(super) fn pay_and_free(&mut self, cost: usize) -> bool {
+        self.unspent -= cost;
+        self.spare += cost;
+        self.unspent < self.window / 2
     }
 
     /// What it has of the budget.
@@ -177,7 +191,7 @@ impl Protocol {
         }
     }
 
-    fn top_up(&mut self, id: LinkId) {
+    pub(super) fn top_up(&mut self, id: LinkId) {
         let account = &mut self.links[id].account;
         let budget = &self.desk.budget;
         let window =

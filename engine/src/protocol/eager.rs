@@ -1,14 +1,17 @@
 //! Posting a message, and sending a short one whole.
 
+use std::mem::ManuallyDrop;
+
 use weftline_transport::{LinkId, Remote};
 
+use super::express::Sent;
 use super::link::State;
 use super::operation::{Awaits, Options, Task, name};
 use super::outgoing::Step;
 use super::wire::{Frame, Header};
 use super::{Protocol, credit};
 use crate::wires::Wires;
-use crate::{EAGER_LIMIT, Error, Level, Payload, Refused, Request, Result, Target};
+use crate::{EAGER_LIMIT, Error, Kind, Level, Payload, Refused, Request, Result, Target};
 
 impl Protocol {
     /// Finds the link for a message and takes its credit. A link that is not up yet knows of no
@@ -25,8 +28,51 @@ impl Protocol {
         link.spend(credit::cost(len)).map(|()| (id, true))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn send(
+        &mut self,
+        wires: &mut Wires,
+        to: Target,
+        header: Header,
+        payload: Payload,
+        options: Options,
+    ) -> Result<Request, Refused> {
+        let is_plain =
+            header.immediate.is_none() && options.level <= Level::Transmit && !options.fence;
+        // With nothing to drop if sending panics, neither need be written to the stack.
+        let held = ManuallyDrop::new((payload, options));
+        let bytes = held.0.bytes().filter(|_| is_plain);
+        let sent = bytes.and_then(|bytes| {
+            self.send_express(wires, to, (header.tag, bytes), held.1.level, held.1.batch)
+        });
+        let (payload, options) = ManuallyDrop::into_inner(held);
+        match sent {
+            Some(Sent::Done) => {
+                let len = payload.len();
+                Ok(self.complete_express(Kind::Send, (len, payload.into_buffer()), None, options))
+            }
+            Some(Sent::Awaited(id)) => Ok(self.await_frame(id, header, payload, options)),
+            None => self.send_any(wires, to, header, payload, options),
+        }
+    }
+
+    /// Keeps a send whose frame is the link's last.
+    #[inline(never)]
+    fn await_frame(
+        &mut self,
+        id: LinkId,
+        header: Header,
+        payload: Payload,
+        options: Options,
+    ) -> Request {
+        let request =
+            self.accept(id, Task::Send { header, paid: true, injected: false }, payload, options);
+        self.framed(request.index);
+        request
+    }
+
+    #[inline(never)]
+    fn send_any(
         &mut self,
         wires: &mut Wires,
         to: Target,
@@ -45,7 +91,7 @@ impl Protocol {
         Ok(request)
     }
 
-    #[inline]
+    #[inline(never)]
     pub(crate) fn inject(
         &mut self,
         wires: &mut Wires,

@@ -61,7 +61,11 @@ impl Protocol {
                     || self.change_of(request).is_some()
                     || self.disconnects.iter().any(|it| it.request == request)
             }
-            _ => self.op_of(request).is_some() || self.receive_of(request).is_some(),
+            _ => {
+                self.op_of(request).is_some()
+                    || self.receive_of(request).is_some()
+                    || self.place_in_line(request).is_some()
+            }
         }
     }
 
@@ -136,8 +140,10 @@ impl Protocol {
             let name = &link.peer_name;
             return link.explain().unwrap_or_else(|| format!("earlier operations have not been delivered to {name}; is it polling, and receiving long messages?"));
         }
+        if let Some(filter) = self.filter_of(request) {
+            return self.explain_absence(filter, true);
+        }
         match (self.receive_of(request).map(|receive| &receive.stage), self.change_of(request)) {
-            (Some(Stage::Posted(filter)), _) => self.explain_absence(*filter, true),
             (Some(Stage::Fetching { link, .. }), _) => {
                 format!(
                     "{} has not sent the message's bytes; is it polling?",
@@ -151,7 +157,7 @@ impl Protocol {
                 ),
                 None => "an earlier change to the window has not completed".to_owned(),
             },
-            (None, None) => "the operation has ended".to_owned(),
+            _ => "the operation has ended".to_owned(),
         }
     }
 }

@@ -272,6 +272,11 @@ impl Link {
         written
     }
 
+    #[inline(never)]
+    pub(super) fn acknowledge_apart(&mut self, wires: &mut Wires) -> bool {
+        self.acknowledge(wires)
+    }
+
     /// Writes a frame, behind any acknowledgement that is owed, and returns its payload's space.
     /// It is then the link's `sent`-th frame.
     #[inline(always)]

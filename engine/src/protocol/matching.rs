@@ -157,6 +157,24 @@ impl Posted {
     /// Removes and returns the oldest receive that takes the message.
     #[inline(always)]
     pub(super) fn take(&mut self, source: Peer, tag: Option<Tag>) -> Option<u32> {
+        let (index, position) = self.oldest(source, tag)?;
+        self.unlink(index, &self.shapes[position].0.key(source, tag)?, position);
+        Some(index)
+    }
+
+    #[inline(always)]
+    pub(super) fn has_none_for(&mut self, source: Peer, tag: Option<Tag>) -> bool {
+        self.shapes.is_empty() || self.lacks(source, tag)
+    }
+
+    #[inline(never)]
+    fn lacks(&mut self, source: Peer, tag: Option<Tag>) -> bool {
+        self.oldest(source, tag).is_none()
+    }
+
+    /// The oldest receive that takes the message, and the position of its shape.
+    #[inline(always)]
+    fn oldest(&mut self, source: Peer, tag: Option<Tag>) -> Option<(u32, usize)> {
         let mut oldest: Option<(u32, usize)> = None;
         for (position, (shape, _)) in self.shapes.iter().enumerate() {
             if let Some(index) = shape.key(source, tag).and_then(|key| self.lists.first(&key))
@@ -165,9 +183,7 @@ impl Posted {
                 oldest = Some((index, position));
             }
         }
-        let (index, position) = oldest?;
-        self.unlink(index, &self.shapes[position].0.key(source, tag)?, position);
-        Some(index)
+        oldest
     }
 
     pub(super) fn remove(&mut self, index: u32, filter: Filter) {

@@ -12,7 +12,9 @@ mod credit;
 mod disconnect;
 mod eager;
 mod explain;
+mod express;
 mod fence;
+mod line;
 mod link;
 mod loss;
 mod mapped;
@@ -42,10 +44,11 @@ pub(crate) use credit::Budget;
 pub(crate) use operation::Options;
 pub(crate) use plan::{Access, Verb};
 pub(crate) use receive::Wanted;
-pub(crate) use wire::Header;
+pub(crate) use wire::{Header, PlainMessage};
 
 use crate::endpoint::Shared;
 use crate::event::Events;
+use crate::fifo::Fifo;
 use crate::mailbox::{Command, Desk, Mail, Ticket, lock};
 use crate::slab::Slab;
 use crate::wires::Wires;
@@ -75,6 +78,7 @@ pub(crate) struct Protocol {
     pub(crate) rx: Queue,
     pub(crate) events: Events,
     watch: watch::Watch,
+    tx_depth: usize,
     /// Names operations and handles.
     serial: u32,
     /// Counts polls and submits. A link that has sent in this round is busy.
@@ -89,8 +93,8 @@ pub(crate) struct Protocol {
     links: Slab<Link>,
     /// Every way in which the user or a message has named a live link.
     named: HashMap<Target, LinkId>,
-    /// The last of those to be used.
-    last: Option<(Target, LinkId)>,
+    /// The key of the last of those to be used, or zeroes.
+    last: ((u64, u32), LinkId),
     tickets: HashMap<Ticket, LinkId>,
     routes: HashMap<Peer, Box<connect::Route>>,
     /// The descriptions of recent links, for others to share.
@@ -109,6 +113,7 @@ pub(crate) struct Protocol {
     unreported: Vec<(Option<Peer>, Error)>,
     receives: Slab<receive::Receive>,
     held: Slab<receive::Held>,
+    line: Fifo<line::Lined>,
     posted: matching::Posted,
     unexpected: matching::Unexpected,
     store: store::Store,
@@ -137,6 +142,7 @@ impl Protocol {
             serial: ((shared.address.incarnation >> 32) as u32)
                 .wrapping_add(u32::from(index) << 22),
             round: 1,
+            tx_depth: settings.tx_depth,
             events: Events::default(),
             watch: watch::Watch::default(),
             disconnects: Vec::new(),
@@ -145,7 +151,7 @@ impl Protocol {
             level: settings.level,
             links: Slab::default(),
             named: HashMap::default(),
-            last: None,
+            last: Default::default(),
             tickets: HashMap::default(),
             routes: HashMap::default(),
             infos: VecDeque::new(),
@@ -160,6 +166,7 @@ impl Protocol {
             ops: Slab::default(),
             receives: Slab::default(),
             held: Slab::default(),
+            line: Fifo::default(),
             posted: matching::Posted::default(),
             unexpected: matching::Unexpected::default(),
             store: store::Store::new(settings.holding_budget),
@@ -268,8 +275,15 @@ impl Protocol {
         }
     }
 
-    #[inline]
+    #[inline(never)]
     pub(crate) fn on_frame(&mut self, id: LinkId, bytes: &[u8]) {
+        if !self.receive_express(id, bytes) {
+            self.on_any_frame(id, bytes);
+        }
+    }
+
+    #[inline(never)]
+    fn on_any_frame(&mut self, id: LinkId, bytes: &[u8]) {
         self.count_frame(id, |this| {
             let (frame, payload) = Frame::decode(bytes).ok_or("a frame that cannot be read")?;
             this.handle(id, frame, payload)

@@ -71,9 +71,15 @@ impl Protocol {
     #[inline(always)]
     pub(crate) fn take_rx(&mut self) -> Option<Completion> {
         if self.rx.next_is_event() {
-            let link = self.event_links.pop_front().expect("each event has an entry");
-            self.discharge(link, credit::EVENT);
+            self.forget_event();
         }
         self.rx.take()
+    }
+
+    #[inline(never)]
+    fn forget_event(&mut self) {
+        self.rx.expect_event();
+        let link = self.event_links.pop_front().expect("each event has an entry");
+        self.discharge(link, credit::EVENT);
     }
 }

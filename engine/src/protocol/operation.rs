@@ -100,7 +100,7 @@ impl Protocol {
     pub(super) fn check_tx_room(&self) -> Result<()> {
         self.tx.check_room()?;
         // An operation can outlive its completion, so the slab has a bound of its own.
-        if self.ops.len() < self.shared.settings.tx_depth { Ok(()) } else { Err(self.tx.refusal()) }
+        if self.ops.len() < self.tx_depth { Ok(()) } else { Err(self.tx.refusal()) }
     }
 
     #[inline(always)]
@@ -353,7 +353,7 @@ impl Protocol {
     }
 
     #[inline(always)]
-    fn deliver(&mut self, done: Completion, options: Options) {
+    pub(super) fn deliver(&mut self, done: Completion, options: Options) {
         let succeeded = done.result.is_ok();
         if options.silent && succeeded {
             // The buffer is back in its pool before the count says so.

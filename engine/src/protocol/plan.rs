@@ -27,7 +27,7 @@ impl Verb {
     }
 
     #[inline]
-    pub(super) fn kind(self) -> Kind {
+    pub(crate) fn kind(self) -> Kind {
         match self {
             Self::Write => Kind::Write,
             Self::Read => Kind::Read,

@@ -1,9 +1,8 @@
 //! A half's completion queue. An operation reserves its place when it is accepted, so the queue
 //! cannot overflow. Events at a target have holding credit instead.
 
-use std::collections::VecDeque;
-
 use crate::error::Cause;
+use crate::fifo::Fifo;
 use crate::{Completion, Error, ErrorKind, Request, Result};
 
 static NO_TX: Cause =
@@ -20,7 +19,7 @@ static RX_FULL: Cause = Cause::fixed(
 );
 
 pub(crate) struct Queue {
-    completions: VecDeque<Completion>,
+    completions: Fifo<Completion>,
     /// The places that no operation has reserved.
     free: usize,
     #[cfg(feature = "sim")]
@@ -40,7 +39,7 @@ impl Queue {
 
     fn new(depth: usize, refusal: &'static Cause) -> Self {
         Self {
-            completions: VecDeque::with_capacity(depth.min(1024)),
+            completions: Fifo::with_capacity(depth.min(256)),
             free: depth,
             #[cfg(feature = "sim")]
             depth,
@@ -64,6 +63,11 @@ impl Queue {
         Error::fixed(self.refusal)
     }
 
+    #[inline(always)]
+    pub(super) fn has_room(&self) -> bool {
+        self.free > 0
+    }
+
     #[inline]
     pub(super) fn check_room(&self) -> Result<()> {
         if self.free == 0 { Err(self.refusal()) } else { Ok(()) }
@@ -82,7 +86,7 @@ impl Queue {
 
     #[inline(always)]
     pub(super) fn push(&mut self, completion: Completion) {
-        self.completions.push_back(completion);
+        self.completions.push(completion);
     }
 
     #[inline]
@@ -90,15 +94,20 @@ impl Queue {
         self.completions.len()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn next_is_event(&self) -> bool {
         self.completions.front().is_some_and(|done| done.kind.is_event())
     }
 
-    #[inline]
+    /// The next to be taken is an event, which has no place to give back.
+    pub(super) fn expect_event(&mut self) {
+        self.free = self.free.wrapping_sub(1);
+    }
+    #[inline(always)]
     pub(crate) fn take(&mut self) -> Option<Completion> {
-        self.free += usize::from(!self.completions.front()?.kind.is_event());
-        self.completions.pop_front()
+        self.completions.front()?;
+        self.free = self.free.wrapping_add(1);
+        self.completions.pop()
     }
 
     pub(crate) fn take_request(&mut self, request: Request) -> Option<Completion> {

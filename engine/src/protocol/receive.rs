@@ -70,7 +70,7 @@ pub(super) struct Held {
 }
 
 impl Protocol {
-    #[inline]
+    #[inline(never)]
     pub(crate) fn receive(
         &mut self,
         wires: &mut Wires,
@@ -81,6 +81,16 @@ impl Protocol {
         let (filter, held) = match self.rx.check_room().and_then(|()| self.look_for(wanted)) {
             Ok(found) => found,
             Err(error) => return Err(Refused { error, buffer: payload.into_buffer() }),
+        };
+        let payload = match held {
+            Some(_) => payload,
+            None => match payload.try_into_owned() {
+                Ok(buffer) => return Ok(self.line_up(filter, buffer, user)),
+                Err(payload) => {
+                    self.hash_line();
+                    payload
+                }
+            },
         };
         self.rx.reserve();
         let (serial, born) = (self.next_serial(), self.stamp());
@@ -144,7 +154,16 @@ impl Protocol {
     }
 
     pub(super) fn is_posted(&self, request: Request) -> bool {
-        self.receive_of(request).is_some_and(|receive| matches!(receive.stage, Stage::Posted(_)))
+        self.filter_of(request).is_some()
+    }
+
+    /// What a receive is waiting for, unless it has matched.
+    pub(super) fn filter_of(&self, request: Request) -> Option<Filter> {
+        match self.receive_of(request) {
+            Some(&Receive { stage: Stage::Posted(filter), .. }) => Some(filter),
+            Some(_) => None,
+            None => Some(self.line.get(self.place_in_line(request)?)?.filter()),
+        }
     }
 
     /// A receive that has matched a long message, if there is one.
@@ -156,10 +175,7 @@ impl Protocol {
 
     /// Ends a receive unless it has matched. Returns whether it did.
     fn give_up(&mut self, request: Request, error: impl FnOnce(&Self, Filter) -> Error) -> bool {
-        let Some(&Receive { stage: Stage::Posted(filter), .. }) = self.receive_of(request) else {
-            return false;
-        };
-        self.posted.remove(request.index - RX, filter);
+        let Some(filter) = self.unpost(request) else { return false };
         self.fail_receive(request.index - RX, error(self, filter), None);
         true
     }
@@ -200,7 +216,7 @@ impl Protocol {
             return Err("a message above the eager limit");
         }
         let envelope = self.admit_arrival(id, header, bytes.len())?;
-        let matched = self.posted.take(envelope.source.peer, header.tag);
+        let matched = self.take_posted(envelope.source.peer, header.tag);
         let filled = matched.map(|index| self.fill(index, envelope, bytes));
         if matched.is_none() {
             let body = Body::Whole(self.store.copy(bytes), receipt);
@@ -228,7 +244,7 @@ impl Protocol {
         let envelope =
             self.admit_arrival(id, header, len.ok_or("an announcement of a short message")?)?;
         let message = Announced { op, source };
-        let matched = self.posted.take(envelope.source.peer, header.tag);
+        let matched = self.take_posted(envelope.source.peer, header.tag);
         match matched {
             Some(index) => self.begin_fetch(index, id, envelope, message),
             None => self.hold(id, envelope, Body::Announced(message)),
@@ -327,6 +343,7 @@ impl Protocol {
 
     /// Takes the posted receives that pass `test` out of the matcher, oldest first.
     fn withdraw(&mut self, test: impl Fn(&Filter, u32) -> bool) -> Vec<(u32, Filter)> {
+        self.hash_line();
         let posted = self.receives.iter().filter_map(|(index, receive)| match receive.stage {
             Stage::Posted(filter) if test(&filter, receive.serial) => Some((index, filter)),
             _ => None,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::Protocol;
 use super::link::State;
-use super::receive::{RX, Stage, UNKEPT};
+use super::receive::{RX, UNKEPT};
 use crate::{
     Kind, LinkReport, LinkState, Listed, MessageReport, OperationReport, ReceiveReport, Report,
     Request,
@@ -62,9 +62,15 @@ impl Protocol {
 
     pub(super) fn report_receive(&self, index: u32) -> ReceiveReport {
         let receive = &self.receives[index];
-        let request = Request { index: RX | index, serial: receive.serial };
-        let filter = if let Stage::Posted(filter) = receive.stage { Some(filter) } else { None };
-        let (user, age) = (receive.user, self.age(receive.born));
+        self.describe_receive((
+            Request { index: RX | index, serial: receive.serial },
+            receive.user,
+            receive.born,
+        ))
+    }
+
+    fn describe_receive(&self, (request, user, born): (Request, u64, u32)) -> ReceiveReport {
+        let (filter, age) = (self.filter_of(request), self.age(born));
         ReceiveReport { request, user, filter, age, waits_for: self.explain(request) }
     }
 
@@ -106,8 +112,11 @@ impl Protocol {
         let ops = self.ops.iter().filter(|(_, op)| !op.reported).map(|(at, _)| self.outline_op(at));
         let ops = ops.chain(self.outline_others().into_iter().map(|(_, outline)| outline));
         let ops = ops.map(|outline| ((outline.age, since(outline.request.serial)), outline));
-        let receives = self.receives.iter();
-        let receives = receives.map(|(index, it)| ((self.age(it.born), since(it.serial)), index));
+        let receives = self.receives.iter().map(|(index, it)| {
+            (Request { index: RX | index, serial: it.serial }, it.user, it.born)
+        });
+        let receives = receives.chain(self.line.iter().map(|it| (it.request, it.user, it.born)));
+        let receives = receives.map(|it| ((self.age(it.2), since(it.0.serial)), it));
         let messages = self.held.iter().map(|(index, held)| {
             ((self.age(held.born), std::cmp::Reverse(self.unexpected.order(index))), index)
         });
@@ -115,7 +124,7 @@ impl Protocol {
             context: self.index(),
             links: self.report_links(),
             operations: list(ops, |outline| self.explained(outline)),
-            receives: list(receives, |index| self.report_receive(index)),
+            receives: list(receives, |it| self.describe_receive(it)),
             unmatched: list(messages, |index| self.report_message(index)),
             unmatched_elsewhere: self.unmatched_elsewhere().collect(),
             completions: self.tx.ready() + self.rx.ready(),

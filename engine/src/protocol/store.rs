@@ -1,6 +1,6 @@
 //! Recycled byte vectors for unmatched messages and other copies, in sizes that are powers of two.
 
-const SMALLEST: usize = 64;
+pub(super) const SMALLEST: usize = 64;
 const CLASSES: usize = usize::BITS as usize;
 
 /// The memory that holding `len` bytes takes.

@@ -191,6 +191,45 @@ impl Header {
     }
 }
 
+/// A [`Frame::Message`] with no immediate data and no receipt, and its payload.
+#[derive(Clone, Copy)]
+pub(crate) struct PlainMessage<'a> {
+    pub(super) tag: Option<Tag>,
+    pub(super) ack: bool,
+    pub(super) bytes: &'a [u8],
+}
+
+impl<'a> PlainMessage<'a> {
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.bytes.len() + if self.tag.is_some() { 9 } else { 1 }
+    }
+
+    #[inline(always)]
+    pub(crate) fn encode(self, space: &mut [u8]) {
+        let first = MESSAGE | if self.ack { FLAG } else { 0 };
+        let (head, rest) = space.split_at_mut(self.len() - self.bytes.len());
+        match self.tag {
+            Some(tag) => {
+                head[0] = first | TAGGED;
+                head[1..].copy_from_slice(&tag.0.to_le_bytes());
+            }
+            None => head[0] = first,
+        }
+        weftline_transport::copy_short(rest, self.bytes);
+    }
+
+    #[inline(always)]
+    pub(super) fn decode(mut bytes: &'a [u8]) -> Option<Self> {
+        let [first] = take(&mut bytes).filter(|[first]| first & !(TAGGED | FLAG) == MESSAGE)?;
+        Some(Self {
+            tag: optional(first & TAGGED, &mut bytes, word)?.map(Tag),
+            ack: first & FLAG != 0,
+            bytes,
+        })
+    }
+}
+
 impl Note {
     #[inline]
     fn emit(self, put: &mut impl FnMut(&[u8])) {

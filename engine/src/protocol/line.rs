@@ -1,0 +1,132 @@
+//! The newest receives, which stand in a plain line until something passes one over.
+//!
+//! Traffic that comes in the order of its receives then hashes nothing. Every receive in the matcher is
+//! older than every one in line. One in line has its index in the slab of receives, but no entry there.
+
+use super::Protocol;
+use super::receive::{RX, Receive, Stage};
+use crate::{Buffer, Filter, Peer, Request, Tag};
+
+/// It bounds the hashing that one message can cause.
+const LONGEST_LINE: usize = 1024;
+
+/// It has no enum with a payload, so that the optimiser keeps its fields in registers.
+pub(super) struct Lined {
+    tag: u64,
+    ignore: u64,
+    source: Option<Peer>,
+    tagged: bool,
+    pub(super) request: Request,
+    pub(super) born: u32,
+    pub(super) user: u64,
+    pub(super) buffer: Buffer,
+}
+
+impl Lined {
+    #[inline(always)]
+    pub(super) fn takes(&self, source: Peer, tag: Option<Tag>) -> bool {
+        self.tagged == tag.is_some()
+            && tag.is_none_or(|tag| (self.tag ^ tag.0) & !self.ignore == 0)
+            && self.source.is_none_or(|wanted| wanted == source)
+    }
+
+    pub(super) fn filter(&self) -> Filter {
+        Filter {
+            tag: self.tagged.then_some(Tag(self.tag)),
+            ignore: self.ignore,
+            source: self.source,
+        }
+    }
+}
+
+impl Protocol {
+    /// Whether a receive can go straight into line. A source would have to be looked up first.
+    #[inline(always)]
+    pub(crate) fn can_line_up(&self, filter: &Filter) -> bool {
+        filter.source.is_none() && self.unexpected.len() == 0 && self.rx.has_room()
+    }
+
+    /// Posts a receive that has room, and that no held message matches.
+    #[inline(always)]
+    pub(crate) fn line_up(&mut self, filter: Filter, buffer: Buffer, user: u64) -> Request {
+        // With nothing to drop if a call below panics, the buffer need not be written to the stack.
+        let buffer = std::mem::ManuallyDrop::new(buffer);
+        if self.line.len() == LONGEST_LINE {
+            self.hash_first();
+        }
+        self.rx.reserve();
+        let request = Request { index: RX | self.receives.reserve(), serial: self.next_serial() };
+        self.line.push(Lined {
+            tag: filter.tag.map_or(0, |tag| tag.0),
+            ignore: filter.ignore,
+            source: filter.source,
+            tagged: filter.tag.is_some(),
+            request,
+            born: self.stamp(),
+            user,
+            buffer: std::mem::ManuallyDrop::into_inner(buffer),
+        });
+        request
+    }
+
+    /// Gives a receive that has left the line its entry, and returns its index.
+    fn enter_slab(&mut self, lined: Lined) -> u32 {
+        let (stage, Lined { request, born, user, buffer, .. }) =
+            (Stage::Posted(lined.filter()), lined);
+        let (index, serial) = (request.index - RX, request.serial);
+        self.receives.fill(index, Receive { serial, born, user, payload: buffer.into(), stage });
+        index
+    }
+
+    #[inline(never)]
+    fn hash_first(&mut self) {
+        if let Some(lined) = self.line.pop() {
+            let (filter, index) = (lined.filter(), self.enter_slab(lined));
+            self.posted.insert(index, filter);
+        }
+    }
+
+    /// Moves the whole line into the matcher.
+    pub(super) fn hash_line(&mut self) {
+        (0..self.line.len()).for_each(|_| self.hash_first());
+    }
+
+    /// Takes the oldest receive that a message matches, and returns its index in the slab.
+    #[inline]
+    pub(super) fn take_posted(&mut self, source: Peer, tag: Option<Tag>) -> Option<u32> {
+        if let Some(index) = self.posted.take(source, tag) {
+            return Some(index);
+        }
+        while !self.line.front()?.takes(source, tag) {
+            self.hash_first();
+        }
+        self.line.pop().map(|lined| self.enter_slab(lined))
+    }
+
+    /// The line is in the order of its serials, unless they have wrapped since its first was posted.
+    pub(super) fn place_in_line(&self, request: Request) -> Option<usize> {
+        request.index.checked_sub(RX)?;
+        let age = |serial: u32| self.serial.wrapping_sub(serial);
+        let position = self.line.partition_point(|it| age(it.request.serial) > age(request.serial));
+        let is_it = |lined: &Lined| lined.request == request;
+        self.line
+            .get(position)
+            .is_some_and(is_it)
+            .then_some(position)
+            .or_else(|| self.line.iter().position(is_it))
+    }
+
+    /// Takes a posted receive out of the line or the matcher. Returns its filter, if it was posted.
+    pub(super) fn unpost(&mut self, request: Request) -> Option<Filter> {
+        if let Some(lined) =
+            self.place_in_line(request).and_then(|position| self.line.remove(position))
+        {
+            let filter = lined.filter();
+            self.enter_slab(lined);
+            return Some(filter);
+        }
+        let Stage::Posted(filter) = self.receive_of(request)?.stage else { return None };
+        self.posted.remove(request.index - RX, filter);
+        Some(filter)
+    }
+}
