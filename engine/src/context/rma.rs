@@ -1,11 +1,13 @@
 //! Reads, writes and atomics on the windows of peers.
 
+use std::mem::ManuallyDrop;
+
 use super::{Context, tx_options};
 use crate::atomic::{Spec, put_operands};
 use crate::protocol::{Access, Options, Verb};
 use crate::{
     AtomicOp, Destination, Memory, Number, Payload, Peer, Ranges, Refused, RemoteWindow, Request,
-    Result, Rights, WindowInfo, WindowKey,
+    Result, WindowInfo, WindowKey,
 };
 
 impl Context {
@@ -240,37 +242,25 @@ impl RmaOp<'_> {
             access,
             mut payload,
             operand,
-            options,
+            mut options,
         } = self;
         let access = access.map_err(|error| Refused { error, buffer: None })?;
         let is_plain = access.notify.is_none() && access.immediate.is_none() && !options.fence;
         if let Some(offset) = access.ranges.offset().filter(|_| is_plain) {
-            let done = match (access.verb, operand) {
-                (Verb::Write, _) => payload.bytes().and_then(|bytes| {
-                    let write = |memory: &Memory| {
-                        memory.try_write(offset, bytes).then_some((bytes.len(), None))
-                    };
-                    protocol.touch_express(wires, (window, Rights::WRITE), write)
-                }),
-                (Verb::Read, _) => {
-                    payload.bytes_mut().filter(|_| !options.silent).and_then(|bytes| {
-                        let read = |memory: &Memory| {
-                            memory.try_read(offset, bytes).then_some((bytes.len(), None))
-                        };
-                        protocol.touch_express(wires, (window, Rights::READ), read)
-                    })
-                }
-                (Verb::Atomic { spec, fetch }, Some(operand)) if !(fetch && options.silent) => {
-                    protocol.touch_express(wires, (window, Rights::ATOMIC), |memory| {
-                        let old = memory.try_apply(offset, spec, operand)?;
-                        Some((spec.size(), fetch.then_some(old)))
-                    })
-                }
-                (Verb::Atomic { .. }, _) => None,
-            };
+            // With nothing to drop if the access panics, neither need be written to the stack.
+            let mut held = ManuallyDrop::new((payload, options));
+            let (verb, silent) = (access.verb, held.1.silent);
+            let done = protocol.touch_express(
+                wires,
+                (window, offset),
+                (verb, silent),
+                &mut held.0,
+                operand,
+            );
+            (payload, options) = ManuallyDrop::into_inner(held);
             if let Some((len, fetched)) = done {
                 return Ok(protocol.complete_express(
-                    access.verb.kind(),
+                    verb.kind(),
                     (len, payload.into_buffer()),
                     fetched,
                     options,

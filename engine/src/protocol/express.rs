@@ -8,13 +8,13 @@ use weftline_transport::{LinkId, copy_short};
 use super::line::Lined;
 use super::link::State;
 use super::operation::Options;
+use super::plan::Verb;
 use super::receive::{ENDED, RX};
 use super::wire::PlainMessage;
 use super::{Protocol, credit};
 use crate::wires::Wires;
 use crate::{
-    Buffer, Completion, EAGER_LIMIT, Kind, Level, Memory, RemoteWindow, Request, Rights, Tag,
-    Target,
+    Buffer, Completion, EAGER_LIMIT, Kind, Level, Payload, RemoteWindow, Request, Tag, Target,
 };
 
 /// What has become of a send whose frame is written.
@@ -132,17 +132,40 @@ impl Protocol {
         request
     }
 
-    /// Runs `touch` on a mapped window that has the `right`, wants no note, and is on a clear link.
+    /// Accesses one range of a mapped window that wants no note. Returns its length, and what it fetched.
     #[inline(always)]
-    pub(crate) fn touch_express<T>(
+    pub(crate) fn touch_express(
         &mut self,
         wires: &mut Wires,
-        (handle, right): (RemoteWindow, Rights),
-        touch: impl FnOnce(&Memory) -> Option<T>,
-    ) -> Option<T> {
-        let (id, memory) = self.remote_windows.get(handle.index)?.open_mapping(handle, right)?;
+        (handle, offset): (RemoteWindow, usize),
+        (verb, silent): (Verb, bool),
+        payload: &mut Payload,
+        operand: Option<u64>,
+    ) -> Option<(usize, Option<u64>)> {
+        let (id, memory) =
+            self.remote_windows.get(handle.index)?.open_mapping(handle, verb.right())?;
         let link = self.links.get(id).filter(|link| link.is_clear() && self.tx.has_room())?;
-        wires.inside(link.wire, |_| touch(memory))?
+        if silent && verb.fetches() {
+            return None;
+        }
+        wires.inside(
+            link.wire,
+            #[inline(always)]
+            |_| match verb {
+                Verb::Write => {
+                    let bytes = payload.bytes()?;
+                    memory.try_write(offset, bytes).then_some((bytes.len(), None))
+                }
+                Verb::Read => {
+                    let bytes = payload.bytes_mut()?;
+                    memory.try_read(offset, bytes).then_some((bytes.len(), None))
+                }
+                Verb::Atomic { spec, fetch } => {
+                    let old = memory.try_apply(offset, spec, operand?)?;
+                    Some((spec.size(), fetch.then_some(old)))
+                }
+            },
+        )?
     }
 
     /// Returns whether the frame was a message that the next receive has taken whole.

@@ -36,6 +36,11 @@ impl Verb {
     }
 
     #[inline]
+    pub(super) fn right(self) -> Rights {
+        self.touch().1
+    }
+
+    #[inline]
     fn touch(self) -> (Touch, Rights) {
         match self {
             Self::Read => (Touch::Read, Rights::READ),
