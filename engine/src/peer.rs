@@ -133,7 +133,7 @@ pub struct LinkInfo {
     /// The kind of queue pair, on verbs. It keeps that for life too.
     pub kind: Option<LinkKind>,
     /// Each better transport, the best first, and why it was passed over. Shared memory is listed only if
-    /// both ends allow it and are on one host.
+    /// both ends have it and are on one host.
     pub passed_over: Vec<(Transport, String)>,
     /// The RDMA device, on verbs.
     pub device: Option<String>,

@@ -13,6 +13,9 @@ use super::{Buffer, DeviceMemory};
 use crate::atomic::Spec;
 use crate::{AtomicOp, Error, ErrorKind, Number, Result};
 
+/// How much is staged at once between a device and the host.
+const PIECE_LEN: usize = 16 * 1024;
+
 enum Store {
     /// Never borrowed as a slice while it is here.
     Host(Buffer),
@@ -112,9 +115,11 @@ impl Memory {
         self.locate(offset, len).and(other.locate(at, len))?;
         let (to, from) = (self.as_ptr().wrapping_add(offset), other.as_ptr().wrapping_add(at));
         if self.is_on_device() || other.is_on_device() || to.addr().abs_diff(from.addr()) < len {
-            let mut piece = [0; 16 * 1024];
-            return (0..len).step_by(piece.len()).try_for_each(|done| {
-                let piece = &mut piece[..(len - done).min(16 * 1024)];
+            let mut piece = [0; PIECE_LEN];
+            let count = len.div_ceil(PIECE_LEN);
+            return (0..count).try_for_each(|step| {
+                let done = PIECE_LEN * if to > from { count - 1 - step } else { step };
+                let piece = &mut piece[..(len - done).min(PIECE_LEN)];
                 other.read(at + done, piece)?;
                 self.write(offset + done, piece)
             });
@@ -364,5 +369,21 @@ fn copy_failed(direction: &str, error: &std::io::Error) -> Error {
 impl fmt::Debug for Memory {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Memory").field("len", &self.len).finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_copy_within_one_memory_may_overlap_either_way() {
+        let bytes: Vec<u8> = (0..4 * PIECE_LEN).map(|at| (at % 251) as u8).collect();
+        for (to, from) in [(100, 0), (0, 100)] {
+            let (memory, mut expected) = (Memory::new(bytes.clone()), bytes.clone());
+            memory.copy_from(to, &memory, from, 3 * PIECE_LEN).unwrap();
+            expected.copy_within(from..from + 3 * PIECE_LEN, to);
+            assert!(memory.into_buffer().unwrap()[..] == expected);
+        }
     }
 }
