@@ -229,6 +229,7 @@ impl Args {
             ("--notify-method", manner.notify_method.is_some()),
             ("--counters", manner.counters.is_some()),
             ("--recv-delay", manner.recv_delay.is_some()),
+            ("--touch", manner.touch),
         ];
         for (flag, given) in others {
             ensure!(!given, "{flag} does not apply to {name}; drop it");

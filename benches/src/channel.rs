@@ -17,7 +17,7 @@ use crate::plan::{Plan, Wire};
 use crate::worker::{News, Note};
 
 const MAGIC: [u8; 4] = *b"weft";
-const VERSION: u32 = 4;
+const VERSION: u32 = 5;
 const MAX_MESSAGE_LEN: u32 = 1 << 18;
 /// The most characters of a peer's error that are shown.
 const MAX_ERROR_LEN: usize = 1000;

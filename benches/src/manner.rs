@@ -1,5 +1,5 @@
-//! The flags that only some tests have: the completion level, how to notify or do atomics, and how
-//! slowly to receive.
+//! The flags that only some tests have: the completion level, how to notify or do atomics, how
+//! slowly to receive, and whether to touch the bytes.
 
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use weftline::Level;
 
 use crate::loops::{Operation, Test};
+use crate::measure::Metric;
 
 /// The longest `--recv-delay`, in microseconds.
 pub const MAX_RECV_DELAY: u64 = 60_000_000;
@@ -84,6 +85,10 @@ pub struct Manner {
     /// Make the server a slow consumer, which keeps polling but waits this long before each receive
     #[arg(long, value_name = "MICROSECONDS", help_heading = "How")]
     pub recv_delay: Option<u64>,
+    /// Have the sender write and the receiver read every byte, in send_bw or tag_bw
+    #[arg(long, conflicts_with_all = ["verify", "unreliable"], help_heading = "How")]
+    #[serde(default)]
+    pub touch: bool,
 }
 
 impl Manner {
@@ -98,6 +103,7 @@ impl Manner {
             ("--notify-method", self.notify_method.is_some(), notify),
             ("--counters", self.counters.is_some(), notify),
             ("--recv-delay", self.recv_delay.is_some(), test.sends_messages()),
+            ("--touch", self.touch, test.sends_messages() && test.metric == Metric::Bandwidth),
         ];
         for (flag, given, applies) in flags {
             ensure!(applies || !given, "{flag} does not apply to {name}; drop it");
@@ -128,6 +134,7 @@ impl Manner {
             notify_method: self.notify_method.or(notify.then_some(Method::Poll)),
             counters: self.counters.or((notify && !self.flushes()).then_some(Counters::Fixed)),
             recv_delay: self.recv_delay,
+            touch: self.touch,
         })
     }
 

@@ -1,4 +1,5 @@
-//! The bytes of `--verify`, which differ with the side, thread, size, iteration and offset.
+//! The bytes of `--verify`, which differ with the side, thread, size, iteration and offset; and
+//! those of `--touch`, which are as cheap to write and read as bytes can be.
 
 /// The odd constant of SplitMix64.
 const STRIDE: u64 = 0x9e37_79b9_7f4a_7c15;
@@ -10,21 +11,32 @@ pub struct Pattern {
     thread: Option<usize>,
     size: usize,
     seed: u64,
+    /// Whether it is a plain fill, which is summed and not checked.
+    is_plain: bool,
 }
 
 impl Pattern {
     pub fn new(from_client: bool, thread: usize, size: usize) -> Self {
         let seed = mix(mix((thread as u64) << 1 | u64::from(from_client)) ^ size as u64);
-        Self { thread: Some(thread), size, seed }
+        Self { thread: Some(thread), size, seed, is_plain: false }
     }
 
     /// Those that one rank sends to another.
     pub fn between(from: usize, to: usize, size: usize) -> Self {
-        Self { thread: None, size, seed: mix(mix(mix(from as u64) ^ to as u64) ^ size as u64) }
+        let seed = mix(mix(mix(from as u64) ^ to as u64) ^ size as u64);
+        Self { thread: None, size, seed, is_plain: false }
+    }
+
+    /// Those of `--touch`.
+    pub fn plain(size: usize) -> Self {
+        Self { thread: None, size, seed: 0, is_plain: true }
     }
 
     /// Fills `bytes` with the start of the pattern of `iteration`.
     pub fn fill(&self, iteration: u64, bytes: &mut [u8]) {
+        if self.is_plain {
+            return bytes.fill(iteration as u8);
+        }
         let mut words = self.words(iteration);
         let (whole, rest) = bytes.as_chunks_mut();
         whole.iter_mut().for_each(|chunk| *chunk = words());
@@ -36,8 +48,12 @@ impl Pattern {
         u64::from_ne_bytes(self.words(iteration)())
     }
 
-    /// Checks every byte, and names the first that is wrong.
+    /// Checks every byte, and names the first that is wrong. A plain fill is only read.
     pub fn check(&self, iteration: u64, bytes: &[u8]) -> anyhow::Result<()> {
+        if self.is_plain {
+            std::hint::black_box(sum(bytes));
+            return Ok(());
+        }
         let mut words = self.words(iteration);
         let (whole, rest) = bytes.as_chunks();
         for (index, chunk) in whole.iter().enumerate() {
@@ -73,6 +89,13 @@ impl Pattern {
     }
 }
 
+/// The wrapping sum of the whole words, and of the bytes that are left.
+fn sum(bytes: &[u8]) -> u64 {
+    let (whole, rest) = bytes.as_chunks();
+    let words = whole.iter().map(|&chunk| u64::from_ne_bytes(chunk));
+    words.chain(rest.iter().map(|&byte| byte.into())).fold(0, u64::wrapping_add)
+}
+
 fn mix(value: u64) -> u64 {
     let value = value.wrapping_add(STRIDE);
     let value = (value ^ value >> 30).wrapping_mul(0xbf58_476d_1ce4_e5b9);
@@ -102,6 +125,11 @@ mod tests {
                 assert!(text.contains(&format!("byte {offset} of {size}")), "{text}");
             }
         }
+    }
+
+    #[test]
+    fn touching_writes_and_reads_every_byte() {
+        assert_eq!(sum(&filled(Pattern::plain(19), 257, 19)), 2 * 0x0101_0101_0101_0101 + 3);
     }
 
     #[test]

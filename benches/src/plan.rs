@@ -236,7 +236,7 @@ impl Plan {
 
     fn step(&self, test: &'static Test, manner: Manner, size: usize) -> Step {
         let fit = |most: usize, bytes: usize| (bytes / size).clamp(2, most);
-        let own_buffers = self.verify || test.operation == Operation::Read;
+        let own_buffers = self.verify || manner.touch || test.operation == Operation::Read;
         let (tx_depth, rx_footprint) = match test.metric {
             Metric::Bandwidth => {
                 let bytes = if own_buffers { FOOTPRINT } else { IN_FLIGHT };
@@ -272,7 +272,8 @@ impl Plan {
 impl Step {
     /// At least the bytes that one thread of either side allocates.
     fn memory(&self) -> u64 {
-        let own_buffers = self.verify || self.test.operation == Operation::Read;
+        let own_buffers =
+            self.verify || self.manner.touch || self.test.operation == Operation::Read;
         let receives = if self.test.sends_messages() { self.rx_depth } else { 0 };
         let buffers = if own_buffers { self.tx_depth } else { 1 } + receives + 2;
         let samples = match (self.test.metric, self.quota) {

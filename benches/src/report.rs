@@ -199,6 +199,7 @@ impl Report {
             ("Notify method", spelling(info.manner.notify_method)),
             ("Counters", spelling(info.manner.counters)),
             ("Receive delay", info.manner.recv_delay.map(|delay| format!("{delay} usec"))),
+            ("Touch", info.manner.touch.then(|| "every byte, on both sides".to_owned())),
             ("Verify", info.verify.then(|| "every byte, which the figures include".to_owned())),
         ];
         let titles = self.line(&self.columns());

@@ -199,14 +199,19 @@ impl<'a> Worker<'a> {
         self.job.timeout
     }
 
-    /// With `--verify`, the pattern of the bytes that this worker provides.
+    /// With `--verify` or `--touch`, the pattern of the bytes that this worker provides.
     pub fn own_pattern(&self, step: &Step) -> Option<Pattern> {
-        step.verify.then(|| Pattern::new(self.job.is_client, self.context.index(), step.size))
+        self.pattern(step, self.job.is_client)
     }
 
-    /// With `--verify`, the pattern of the bytes that its partner provides.
+    /// With `--verify` or `--touch`, the pattern of the bytes that its partner provides.
     pub fn partner_pattern(&self, step: &Step) -> Option<Pattern> {
-        step.verify.then(|| Pattern::new(!self.job.is_client, self.context.index(), step.size))
+        self.pattern(step, !self.job.is_client)
+    }
+
+    fn pattern(&self, step: &Step, from_client: bool) -> Option<Pattern> {
+        let checked = || Pattern::new(from_client, self.context.index(), step.size);
+        step.verify.then(checked).or(step.manner.touch.then(|| Pattern::plain(step.size)))
     }
 }
 

@@ -30,9 +30,10 @@ pub struct Sender {
 
 impl Sender {
     pub fn new(worker: &Worker, step: &Step, depth: usize) -> Result<Self> {
+        let distinct = step.verify || step.manner.touch;
         let bytes = match step.size {
             ..=EAGER_LIMIT if !step.manner.waits() => Bytes::Injected(vec![0; step.size]),
-            _ => Bytes::Lent(Source::new(worker, step.size, depth, step.verify)?),
+            _ => Bytes::Lent(Source::new(worker, step.size, depth, distinct)?),
         };
         Ok(Self {
             bytes,

@@ -55,6 +55,16 @@ fn a_test_reports_the_defaults_that_it_uses_and_no_others() {
 }
 
 #[test]
+fn a_touched_stream_is_reported_as_one() {
+    let _turn = turn();
+    for test in ["send_bw -s 13", "tag_bw -s 64K"] {
+        let json = local(&format!("{test} --touch -n 200")).json();
+        assert_eq!(json["test_info"]["touch"], true, "{test}");
+        assert_eq!(json["results"]["n_iterations"], 200, "{test}");
+    }
+}
+
+#[test]
 fn both_atomics_fetch_the_right_values() {
     let _turn = turn();
     for test in ATOMIC_TESTS {

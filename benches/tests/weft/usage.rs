@@ -58,6 +58,8 @@ fn bad_usage_exits_with_2_and_one_line() {
         ("tag_lat --local --io epoll -d rxe0", "--io is for TCP"),
         ("tag_lat --local --persist", "--persist"),
         ("tag_lat --persist 127.0.0.1", "--persist"),
+        ("tag_lat --local --touch", "--touch does not apply to tag_lat"),
+        ("tag_bw --local --touch --verify", "cannot be used with"),
         ("write_bw --local --recv-delay 5", "--recv-delay does not apply to write_bw"),
         ("tag_bw --local --recv-delay 60000001", "--recv-delay must be"),
         ("mesh --local", "weft run -n 4 weft mesh"),
