@@ -1,11 +1,11 @@
 //! A queue whose push and pop are always inlined, so that a large value is built in its place and only the
 //! fields that are used are read. `VecDeque` leaves that to the optimiser, which declines.
 
-use std::mem::ManuallyDrop;
+use std::mem::{ManuallyDrop, MaybeUninit};
 
 pub(crate) struct Fifo<T> {
-    /// Their number is a power of two.
-    places: Box<[Option<T>]>,
+    /// Their number is a power of two. Those numbered from `taken` up to `added` hold values.
+    places: Box<[MaybeUninit<T>]>,
     /// How many have ever been taken from the front, and added at the back.
     taken: usize,
     added: usize,
@@ -19,8 +19,7 @@ impl<T> Default for Fifo<T> {
 
 impl<T> Fifo<T> {
     pub(crate) fn with_capacity(capacity: usize) -> Self {
-        let places = (0..capacity.next_power_of_two()).map(|_| None).collect();
-        Self { places, taken: 0, added: 0 }
+        Self { places: Box::new_uninit_slice(capacity.next_power_of_two()), taken: 0, added: 0 }
     }
 
     #[inline(always)]
@@ -34,16 +33,22 @@ impl<T> Fifo<T> {
     }
 
     #[inline(always)]
+    fn place(&mut self, number: usize) -> &mut MaybeUninit<T> {
+        let index = self.index(number);
+        // SAFETY: there is at least one place, and the index is masked.
+        unsafe { self.places.get_unchecked_mut(index) }
+    }
+
+    #[inline(always)]
     pub(crate) fn push(&mut self, value: T) {
         // With nothing to drop if growing panics, the value need not be written to the stack.
         let value = ManuallyDrop::new(value);
         if self.len() == self.places.len() {
             self.grow();
         }
-        // The place is empty, so there is nothing to drop.
-        let place = &mut self.places[self.index(self.added)];
-        std::mem::forget(place.replace(ManuallyDrop::into_inner(value)));
+        let number = self.added;
         self.added += 1;
+        self.place(number).write(ManuallyDrop::into_inner(value));
     }
 
     #[cold]
@@ -54,24 +59,35 @@ impl<T> Fifo<T> {
     }
 
     #[inline(always)]
+    pub(crate) fn get(&self, position: usize) -> Option<&T> {
+        let index = self.index(self.taken.wrapping_add(position));
+        // SAFETY: the index is masked, and a place before `len` holds a value.
+        (position < self.len())
+            .then(|| unsafe { self.places.get_unchecked(index).assume_init_ref() })
+    }
+
+    #[inline(always)]
     pub(crate) fn front(&self) -> Option<&T> {
-        self.places[self.index(self.taken)].as_ref()
+        self.get(0)
     }
 
     #[inline(always)]
     pub(crate) fn front_mut(&mut self) -> Option<&mut T> {
-        self.places[self.index(self.taken)].as_mut()
+        if self.len() == 0 {
+            return None;
+        }
+        // SAFETY: the front holds a value.
+        Some(unsafe { self.place(self.taken).assume_init_mut() })
     }
 
     #[inline(always)]
     pub(crate) fn pop(&mut self) -> Option<T> {
-        let value = self.places[self.index(self.taken)].take()?;
+        if self.len() == 0 {
+            return None;
+        }
         self.taken += 1;
-        Some(value)
-    }
-
-    pub(crate) fn get(&self, position: usize) -> Option<&T> {
-        self.places[self.index(self.taken + position)].as_ref().filter(|_| position < self.len())
+        // SAFETY: the place held a value, and no longer counts as holding one.
+        Some(unsafe { self.place(self.taken - 1).assume_init_read() })
     }
 
     /// The position of the first that fails `test`, which all before it pass.
@@ -89,24 +105,28 @@ impl<T> Fifo<T> {
     }
 
     pub(crate) fn iter(&self) -> impl Iterator<Item = &T> {
-        let at = |number| self.places[self.index(number)].as_ref().expect("it is in use");
-        (self.taken..self.added).map(at)
+        (0..).map_while(|position| self.get(position))
     }
 
     /// Takes out the one at `position` from the front, and closes the gap from the nearer end.
     pub(crate) fn remove(&mut self, position: usize) -> Option<T> {
+        self.get(position)?;
         let number = self.taken + position;
-        if position > self.len() / 2 {
-            let value = self.places[self.index(number)].take()?;
-            self.added -= 1;
-            (number..self.added)
-                .for_each(|at| self.places.swap(self.index(at), self.index(at + 1)));
-            return Some(value);
+        let swap = |this: &mut Self, at| this.places.swap(this.index(at), this.index(at + 1));
+        if position <= self.len() / 2 {
+            (self.taken..number).rev().for_each(|at| swap(self, at));
+            return self.pop();
         }
-        (self.taken..number)
-            .rev()
-            .for_each(|at| self.places.swap(self.index(at), self.index(at + 1)));
-        self.pop()
+        (number..self.added - 1).for_each(|at| swap(self, at));
+        self.added -= 1;
+        // SAFETY: it has been moved to the back, which no longer counts as holding a value.
+        Some(unsafe { self.place(self.added).assume_init_read() })
+    }
+}
+
+impl<T> Drop for Fifo<T> {
+    fn drop(&mut self) {
+        while self.pop().is_some() {}
     }
 }
 

@@ -34,6 +34,7 @@ mod datagram;
 mod endpoint;
 mod error;
 mod event;
+#[allow(unsafe_code)]
 mod fifo;
 mod group;
 mod host;

@@ -473,6 +473,11 @@ impl Sink for Courier<'_> {
         self.protocol.on_frame(link, frame);
     }
 
+    #[inline(always)]
+    fn frames(&mut self, link: LinkId, bytes: &[u8]) -> Option<usize> {
+        self.protocol.on_frames(link, bytes)
+    }
+
     #[inline]
     fn notified(&mut self, link: LinkId, word: u32, len: usize) {
         self.protocol.on_notified(link, word, len);

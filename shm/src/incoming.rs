@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use weftline_transport::{LinkId, Outcome, Sink, Work, frame, racy_copy};
+use weftline_transport::{LinkId, Outcome, Sink, Work, racy_copy};
 
 use crate::connection::{Connection, LONGEST_RECORD, View};
 use crate::gate;
@@ -60,16 +60,11 @@ impl Incoming {
         if record.kind != FRAMES || record.len > LONGEST_RECORD {
             return self.take_bulk(record, from, scratch, sink);
         }
-        let (bytes, mut count) = (self.copy_out(record, from, scratch), 0);
+        let bytes = self.copy_out(record, from, scratch);
         self.reader.consume(&from.inbound, record);
-        let deliver = |frame: &[u8]| {
-            sink.frame(id, frame);
-            count += 1;
-            true
-        };
-        match frame::split(bytes, deliver) {
-            Ok([]) => Some(count.max(1)),
-            _ => self.garble("a frame of the wrong length"),
+        match sink.frames(id, bytes) {
+            Some(count) => Some(count.max(1)),
+            None => self.garble("a frame of the wrong length"),
         }
     }
 

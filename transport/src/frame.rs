@@ -53,6 +53,20 @@ pub fn split(mut bytes: &[u8], mut deliver: impl FnMut(&[u8]) -> bool) -> Result
     Ok(bytes)
 }
 
+/// Hands all the frames in `bytes` to `deliver`. Returns how many, unless they are not all whole.
+#[inline(always)]
+pub fn split_all(mut bytes: &[u8], mut deliver: impl FnMut(&[u8])) -> Option<usize> {
+    let mut count = 0;
+    while !bytes.is_empty() {
+        let (prefix, rest) = bytes.split_first_chunk()?;
+        let len = usize::from(u16::from_le_bytes(*prefix));
+        let (frame, rest) = rest.split_at_checked(len).filter(|_| (1..=MAX_LEN).contains(&len))?;
+        deliver(frame);
+        (bytes, count) = (rest, count + 1);
+    }
+    Some(count)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -119,6 +119,12 @@ pub trait Sink {
     /// The link's next frame. Its bytes come from the peer and are not to be trusted.
     fn frame(&mut self, link: LinkId, frame: &[u8]);
 
+    /// The link's next frames, each behind its prefix. Returns how many, unless they are not all whole.
+    #[inline]
+    fn frames(&mut self, link: LinkId, bytes: &[u8]) -> Option<usize> {
+        frame::split_all(bytes, |frame| self.frame(link, frame))
+    }
+
     /// The link's next frame is an [`Action::WriteNotify`], whose `len` bytes have landed.
     fn notified(&mut self, link: LinkId, word: u32, len: usize);
 

@@ -1,14 +1,36 @@
 //! The receives that stay posted for a test's messages.
 
-use std::time::Duration;
-
 use anyhow::{Result, ensure};
-use weftline::{Buffer, Completion, ErrorKind, Filter, Request};
+use weftline::{Buffer, ErrorKind, Filter, Request};
 
 use super::{sender, source};
 use crate::pattern::Pattern;
 use crate::plan::Step;
 use crate::worker::Worker;
+
+/// What the loops need of a receive's completion, which is too large to pass around for each message.
+pub struct Received {
+    pub user: u64,
+    pub immediate: Option<u64>,
+    len: usize,
+    buffer: Buffer,
+}
+
+impl Received {
+    /// The next receive that has completed.
+    #[inline(always)]
+    pub fn take(worker: &mut Worker) -> weftline::Result<Option<Self>> {
+        let Some(done) = worker.context.take_rx() else { return Ok(None) };
+        let (user, immediate, len, buffer) = (done.user, done.immediate, done.len, done.buffer);
+        done.result?;
+        Ok(Some(Self {
+            user,
+            immediate,
+            len,
+            buffer: buffer.expect("a receive returns its buffer"),
+        }))
+    }
+}
 
 pub struct Inbox {
     filter: Filter,
@@ -37,10 +59,9 @@ impl Inbox {
 
     /// Checks a received message, and posts its buffer again.
     #[inline(always)]
-    pub fn recycle(&mut self, worker: &mut Worker, done: Completion) -> Result<()> {
-        done.result?;
+    pub fn recycle(&mut self, worker: &mut Worker, done: Received) -> Result<()> {
         ensure!(done.len == self.size, "a message of {} bytes came, not {}", done.len, self.size);
-        let buffer: Buffer = done.buffer.expect("a receive returns its buffer");
+        let buffer = done.buffer;
         let next = self.received + self.posted.len() as u64;
         let posted = &mut self.posted[done.user as usize];
         if let Some(pattern) = &self.pattern {
@@ -49,19 +70,6 @@ impl Inbox {
         *posted = (worker.context.recv(self.filter, buffer).user(done.user).post()?, next);
         self.received += 1;
         Ok(())
-    }
-
-    /// The same, after a delay. It is kept apart so that the usual path holds no completion across a call.
-    #[cold]
-    #[inline(never)]
-    pub fn recycle_late(
-        &mut self,
-        worker: &mut Worker,
-        done: Completion,
-        delay: Option<Duration>,
-    ) -> Result<()> {
-        worker.dawdle(delay)?;
-        self.recycle(worker, done)
     }
 
     /// Takes the receives back.

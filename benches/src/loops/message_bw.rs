@@ -3,7 +3,7 @@
 
 use anyhow::{Result, ensure};
 
-use super::inbox::Inbox;
+use super::inbox::{Inbox, Received};
 use super::question::{self, Questions};
 use super::sender::{Sender, check_injects};
 use super::timing::{self, Stream};
@@ -43,12 +43,11 @@ pub fn server(worker: &mut Worker, step: &Step) -> Result<()> {
         if !worker.poll()? {
             continue;
         }
-        while let Some(done) = worker.context.take_rx() {
-            if questions.owns(&done) {
-                awaited = Some(questions.read(worker, done)?);
-            } else if delay.is_some() {
-                inbox.recycle_late(worker, done, delay)?;
+        while let Some(done) = Received::take(worker)? {
+            if questions.owns(done.user) {
+                awaited = Some(questions.read(worker, done.immediate)?);
             } else {
+                worker.dawdle(delay)?;
                 inbox.recycle(worker, done)?;
             }
         }

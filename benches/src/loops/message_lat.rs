@@ -5,7 +5,7 @@
 
 use anyhow::Result;
 
-use super::inbox::Inbox;
+use super::inbox::{Inbox, Received};
 use super::sender::Sender;
 use super::timing;
 use crate::measure::Record;
@@ -27,7 +27,7 @@ pub fn client(worker: &mut Worker, step: &Step) -> Result<Record> {
         while reply.is_none() {
             if worker.poll()? {
                 sender.reap(worker)?;
-                reply = worker.context.take_rx();
+                reply = Received::take(worker)?;
             }
         }
         if waits {
@@ -54,7 +54,7 @@ pub fn server(worker: &mut Worker, step: &Step) -> Result<()> {
     let (waits, delay) = (step.manner.waits(), step.manner.delay());
     while !worker.is_lifted() {
         if worker.poll()? {
-            if let Some(done) = worker.context.take_rx() {
+            if let Some(done) = Received::take(worker)? {
                 worker.dawdle(delay)?;
                 sender.send(worker)?;
                 inbox.recycle(worker, done)?;

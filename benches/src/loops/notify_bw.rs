@@ -72,8 +72,8 @@ pub fn server(worker: &mut Worker, step: &Step) -> Result<()> {
     while !worker.is_lifted() {
         if worker.poll()? {
             while let Some(done) = worker.context.take_rx() {
-                if questions.owns(&done) {
-                    awaited = Some(questions.read(worker, done)?);
+                if questions.owns(done.user) {
+                    awaited = Some(questions.read(worker, done.ok()?.immediate)?);
                 } else {
                     target.receive(done)?;
                     target.refill(worker)?;

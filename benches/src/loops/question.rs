@@ -2,7 +2,7 @@
 //! number, and the server answers once it has acted on it.
 
 use anyhow::{Context, Result};
-use weftline::{Completion, Request, Tag};
+use weftline::{Request, Tag};
 
 use super::inbox::withdraw;
 use super::sender::{check_injects, was_injected};
@@ -46,13 +46,13 @@ impl Questions {
 
     /// Whether a completion of the rx half is a question.
     #[inline]
-    pub fn owns(&self, done: &Completion) -> bool {
-        done.user == USER
+    pub fn owns(&self, user: u64) -> bool {
+        user == USER
     }
 
     /// The number in a question.
-    pub fn read(&mut self, worker: &mut Worker, done: Completion) -> Result<u64> {
-        let number = done.ok()?.immediate.context("a control message lacks its number")?;
+    pub fn read(&mut self, worker: &mut Worker, immediate: Option<u64>) -> Result<u64> {
+        let number = immediate.context("a control message lacks its number")?;
         self.0 = listen(worker)?;
         Ok(number)
     }
@@ -77,7 +77,7 @@ pub fn serve(
         if worker.poll()? {
             check_injects(worker)?;
             if let Some(done) = worker.context.take_rx() {
-                let number = questions.read(worker, done)?;
+                let number = questions.read(worker, done.ok()?.immediate)?;
                 act(worker, number)?;
                 questions.answer(worker)?;
             }

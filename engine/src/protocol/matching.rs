@@ -139,6 +139,8 @@ pub(super) struct Posted {
     /// When each receive was posted.
     order: Vec<u64>,
     clock: u64,
+    /// A message that no receive takes. A stream of its like is then looked up once.
+    miss: Option<(Peer, bool, u64)>,
 }
 
 impl Posted {
@@ -149,6 +151,7 @@ impl Posted {
             Some((_, count)) => *count += 1,
             None => self.shapes.push((key.shape, 1)),
         }
+        self.miss = None;
         self.clock += 1;
         set(&mut self.order, index, self.clock);
         self.lists.push(key, index);
@@ -164,12 +167,15 @@ impl Posted {
 
     #[inline(always)]
     pub(super) fn has_none_for(&mut self, source: Peer, tag: Option<Tag>) -> bool {
-        self.shapes.is_empty() || self.lacks(source, tag)
+        let message = Some((source, tag.is_some(), tag.map_or(0, |tag| tag.0)));
+        self.shapes.is_empty() || self.miss == message || self.lacks(source, tag)
     }
 
     #[inline(never)]
     fn lacks(&mut self, source: Peer, tag: Option<Tag>) -> bool {
-        self.oldest(source, tag).is_none()
+        let lacks = self.oldest(source, tag).is_none();
+        self.miss = lacks.then_some((source, tag.is_some(), tag.map_or(0, |tag| tag.0)));
+        lacks
     }
 
     /// The oldest receive that takes the message, and the position of its shape.

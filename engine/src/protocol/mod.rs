@@ -38,7 +38,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use foldhash::HashMap;
-use weftline_transport::LinkId;
+use weftline_transport::{LinkId, frame};
 
 pub(crate) use credit::Budget;
 pub(crate) use operation::Options;
@@ -280,6 +280,19 @@ impl Protocol {
         if !self.receive_express(id, bytes) {
             self.on_any_frame(id, bytes);
         }
+    }
+
+    #[inline(never)]
+    pub(crate) fn on_frames(&mut self, id: LinkId, bytes: &[u8]) -> Option<usize> {
+        frame::split_all(
+            bytes,
+            #[inline(always)]
+            |frame| {
+                if !self.receive_express(id, frame) {
+                    self.on_any_frame(id, frame);
+                }
+            },
+        )
     }
 
     #[inline(never)]

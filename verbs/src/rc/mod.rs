@@ -13,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use rustc_hash::FxHashMap;
-use weftline_transport::{Flow, LinkId, Outcome, Reach, Sink, Transport, Work, frame};
+use weftline_transport::{Flow, LinkId, Outcome, Reach, Sink, Transport, Work};
 
 use crate::{Device, Error, QueuePair, Queues, sys};
 use link::{FIRST_CREDIT, Link, Supplies};
@@ -230,14 +230,8 @@ impl Rc {
         let start = self.supplies.slots.start(completion.wr_id as Slot);
         // SAFETY: the NIC has filled this much of the slot, and gets it back only at a refill.
         let packet = unsafe { std::slice::from_raw_parts(start, len.min(SLOT_LEN)) };
-        let deliver = |frame: &[u8]| {
-            sink.frame(id, frame);
-            true
-        };
-        match frame::split(packet, deliver) {
-            Ok([]) => {}
-            Ok(_) => self.end(id, "it sent a packet that ends inside a frame"),
-            Err(error) => self.end(id, error),
+        if sink.frames(id, packet).is_none() {
+            self.end(id, "it sent a packet that holds a frame of the wrong length");
         }
     }
 
