@@ -1,4 +1,4 @@
-//! Two endpoints exchange a tagged message, over RDMA if the host has it and TCP if not.
+//! Two endpoints exchange a tagged message, over the best transport that works between them.
 
 use std::time::Duration;
 
