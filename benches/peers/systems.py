@@ -159,7 +159,8 @@ def depths(job: Job) -> list[tuple[int, int]]:
 
 def drive(driver: str, variant: str, env: Environment, depth: tuple[int, int], job: Job) -> Figure:
     command = [PEERS / "drivers" / driver, variant, job.test, job.size, job.iterations, *depth]
-    output = run(command, env)
+    # UCX's default way to hook mmap adds almost half a second to every start.
+    output = run(command, {"UCX_MEM_MMAP_HOOK_MODE": "reloc", **env})
     try:
         return Figure(*map(float, output.splitlines()[-1].split()))
     except (IndexError, TypeError, ValueError):
