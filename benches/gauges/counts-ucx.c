@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <ucp/api/ucp.h>
 #include <unistd.h>
+#include <valgrind/callgrind.h>
 
 #define COUNTED __attribute__((noipa))
 #define BATCHES 5
@@ -84,6 +85,8 @@ int main(int argc, char **argv) {
     check(space != NULL, "allocating a request");
     void *request = space + attr.request_size;
 
+    /* Instrumented, all of the above takes minutes in the guest. */
+    CALLGRIND_START_INSTRUMENTATION;
     for (int batch = 0; batch < BATCHES; batch++) {
         for (int round = 0; round < rounds; round++) {
             counted_post_receive(receiver, 1, in, request);
