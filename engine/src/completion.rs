@@ -19,12 +19,36 @@ pub enum Level {
 }
 
 /// Names an accepted operation, on the context that accepted it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Request {
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Request(u64);
+
+/// It is one word, because two halves that are stored apart and loaded together stall the CPU.
+impl Request {
+    #[inline(always)]
+    pub(crate) fn new(index: u32, serial: u32) -> Self {
+        Self(u64::from(serial) << 32 | u64::from(index))
+    }
+
     /// Where the operation is kept, if it did not end at once.
-    pub(crate) index: u32,
+    #[inline(always)]
+    pub(crate) fn index(self) -> u32 {
+        self.0 as u32
+    }
+
     /// Counts the context's operations, and wraps.
-    pub(crate) serial: u32,
+    #[inline(always)]
+    pub(crate) fn serial(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+}
+
+impl std::fmt::Debug for Request {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        out.debug_struct("Request")
+            .field("index", &self.index())
+            .field("serial", &self.serial())
+            .finish()
+    }
 }
 
 /// The operation that a completion ends.

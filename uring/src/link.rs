@@ -12,7 +12,7 @@ use weftline_transport::{Flow, Gauge, Inbox, LinkId, Outcome, Sink};
 
 use crate::bulk::{Direction, Transfers};
 use crate::outbox::{Chunks, Outbox};
-use crate::ring::Requests;
+use crate::ring::{Requests, Ring};
 
 const RECEIVE: u64 = 0;
 const WRITABLE: u64 = 1;
@@ -145,6 +145,18 @@ impl Link {
                 self.fail(&error);
             }
         }
+    }
+
+    /// Returns whether the ring now has bytes of this link's.
+    #[inline]
+    pub(crate) fn read_ahead(&mut self, ring: &mut Ring) -> bool {
+        self.ending.is_none()
+            && ring.read_ahead(self.socket.as_raw_fd(), self.name(RECEIVE)).unwrap_or_else(
+                |error| {
+                    self.fail(&error);
+                    false
+                },
+            )
     }
 
     /// Delivers received frames, out of `budget`. Returns how many bytes are left for the next poll.

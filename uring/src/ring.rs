@@ -81,6 +81,15 @@ impl Ring {
         }
     }
 
+    /// Tries a socket that has a receive, which is sooner than being told. Returns whether it had bytes.
+    #[inline]
+    pub(crate) fn read_ahead(&mut self, socket: RawFd, name: u64) -> io::Result<bool> {
+        match &mut self.backend {
+            Backend::Uring(uring) => uring.read_ahead(socket, name),
+            Backend::Epoll(_) => Ok(false),
+        }
+    }
+
     /// Passes the next completion to `handle`, which may make new requests. It returns how many of
     /// the bytes it has left, which the next call passes again.
     #[inline]

@@ -13,6 +13,19 @@ use crate::{Error, Io, IoInfo};
 const COMPLETIONS_A_POLL: usize = 64;
 /// Few enough that a user who posts receives again after each poll keeps ahead of a stream.
 const FRAMES_A_POLL: usize = 128;
+/// How many polls in a row try a hot link in vain before it is left to the ring.
+const HOT_POLLS: u16 = 512;
+/// More bytes at once than this are a stream, which a reader that spins on the socket would only slow.
+const HOT_LEN: usize = 512;
+
+/// The link that brought the latest bytes. It is *hot* if it brought those before them too.
+#[derive(Default)]
+struct Latest {
+    link: LinkId,
+    hot_polls: u16,
+    /// The last poll got bytes from it, so this one is the ring's.
+    passed_ring: bool,
+}
 
 /// One context's TCP links. It works only on the thread that made it.
 pub struct Tcp {
@@ -22,6 +35,7 @@ pub struct Tcp {
     busy: Vec<LinkId>,
     count: usize,
     chunks: Chunks,
+    latest: Latest,
 }
 
 impl Tcp {
@@ -29,7 +43,14 @@ impl Tcp {
     /// Unless one of them is `required`, it uses io_uring if it can and epoll if not.
     pub fn open(node: Option<usize>, required: Option<Io>) -> Result<Self, Error> {
         let ring = Ring::new(node, required)?;
-        Ok(Self { ring, links: Vec::new(), busy: Vec::new(), count: 0, chunks: Chunks::new() })
+        Ok(Self {
+            ring,
+            links: Vec::new(),
+            busy: Vec::new(),
+            count: 0,
+            chunks: Chunks::new(),
+            latest: Latest::default(),
+        })
     }
 
     /// Without any, a poll has nothing to do.
@@ -49,6 +70,20 @@ impl Tcp {
             state.set_bulk(stream.into());
             list(&mut self.busy, state, link);
         }
+    }
+
+    /// Tries the hot link, if there is one. Returns whether the ring can wait for the next poll.
+    #[inline]
+    fn read_hot_link(&mut self) -> bool {
+        let latest = &mut self.latest;
+        if latest.hot_polls == 0 || !self.busy.is_empty() || std::mem::take(&mut latest.passed_ring)
+        {
+            return false;
+        }
+        latest.hot_polls -= 1;
+        let link = self.links.get_mut(latest.link as usize).and_then(Option::as_mut);
+        latest.passed_ring = link.is_some_and(|link| link.read_ahead(&mut self.ring));
+        latest.passed_ring
     }
 
     fn work(&mut self, sink: &mut impl Sink) {
@@ -135,7 +170,9 @@ impl Transport for Tcp {
 
     #[inline]
     fn poll(&mut self, sink: &mut impl Sink) {
-        if let Err(error) = self.ring.enter() {
+        if !self.read_hot_link()
+            && let Err(error) = self.ring.enter()
+        {
             return self.lose_ring(&error, sink);
         }
         let mut budget = FRAMES_A_POLL;
@@ -145,6 +182,9 @@ impl Transport for Tcp {
                 let Some(Some(link)) = self.links.get_mut(id as usize) else { return 0 };
                 match event {
                     Event::Received { bytes, more } => {
+                        let again = std::mem::replace(&mut self.latest.link, id) == id;
+                        self.latest.hot_polls =
+                            if again && bytes.len() <= HOT_LEN { HOT_POLLS } else { 0 };
                         link.receive(bytes, more, &mut budget, ring, sink)
                     }
                     Event::Ended(result) => {

@@ -4,6 +4,7 @@
 //! kernel from when it is published until a completion names it.
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::RawFd;
 use std::sync::atomic::{AtomicU16, Ordering};
 
@@ -32,6 +33,9 @@ pub(crate) struct Uring {
     tail: u16,
     /// The completion that is being handled, and how many of its last bytes are left.
     current: Option<(cqueue::Entry, usize)>,
+    /// What was [read ahead](Self::read_ahead): for which receive, and the part that is not yet handled.
+    ahead: Box<[u8]>,
+    unread: (u64, Range<usize>),
 }
 
 impl Uring {
@@ -55,7 +59,8 @@ impl Uring {
         // SAFETY: the descriptors are page-aligned, and stay mapped until `drop` unregisters them.
         unsafe { uring.submitter().register_buf_ring_with_flags(base as u64, buffers, GROUP, 0) }?;
         let memory = Some(memory);
-        let mut ring = Self { uring, memory, base, buffers, tail: 0, current: None };
+        let (ahead, unread) = (vec![0; BUFFER_LEN].into(), (0, 0..0));
+        let mut ring = Self { uring, memory, base, buffers, tail: 0, current: None, ahead, unread };
         (0..buffers).for_each(|id| ring.provide(id));
         Ok(ring)
     }
@@ -104,9 +109,38 @@ impl Uring {
         }
     }
 
+    /// Reads a socket without waiting for its receive to run. Returns whether that has made an event.
+    ///
+    /// The stream keeps its order: a receive takes bytes only inside [`enter`](Self::enter), and nothing
+    /// is read while any that it took are unhandled. The end of the stream is left for it to report.
+    #[inline]
+    pub(crate) fn read_ahead(&mut self, socket: RawFd, name: u64) -> io::Result<bool> {
+        let completions = self.uring.completion().len();
+        if completions > 0
+            || self.current.is_some()
+            || !self.unread.1.is_empty()
+            || self.uring.submission().cq_overflow()
+        {
+            return Ok(false);
+        }
+        let (start, room) = (self.ahead.as_mut_ptr().cast(), self.ahead.len());
+        // SAFETY: the kernel writes at most `room` bytes.
+        let len = unsafe { libc::recv(socket, start, room, libc::MSG_DONTWAIT) };
+        match usize::try_from(len).map_err(|_| io::Error::last_os_error()) {
+            Ok(len) => self.unread = (name, 0..len),
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EINTR)) => {}
+            Err(error) => return Err(error),
+        }
+        Ok(len > 0)
+    }
+
     /// The next event, which must then be [consumed](Self::consume).
     #[inline]
     pub(crate) fn peek(&mut self) -> Option<(u64, Event<'_>)> {
+        if !self.unread.1.is_empty() {
+            let (name, range) = self.unread.clone();
+            return Some((name, Event::Received { bytes: &self.ahead[range], more: true }));
+        }
         if self.current.is_none() {
             self.current = Some((self.uring.completion().next()?, usize::MAX));
         }
@@ -130,7 +164,10 @@ impl Uring {
     /// Keeps the last `left` bytes of the event for the next `peek`.
     #[inline]
     pub(crate) fn consume(&mut self, left: usize) {
-        let Some((entry, _)) = self.current.take() else { return };
+        let Some((entry, _)) = self.current.take() else {
+            self.unread.1.start = self.unread.1.end - left;
+            return;
+        };
         match (left, cqueue::buffer_select(entry.flags())) {
             (0, Some(id)) => self.provide(id),
             (0, None) => {}

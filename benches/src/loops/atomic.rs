@@ -131,7 +131,7 @@ impl Origin {
 }
 
 impl Stream for Origin {
-    #[inline]
+    #[inline(always)]
     fn try_post(&mut self, worker: &mut Worker) -> Result<bool> {
         if self.in_flight == self.depth {
             return Ok(false);
@@ -159,7 +159,7 @@ impl Stream for Origin {
         Ok(true)
     }
 
-    #[inline]
+    #[inline(always)]
     fn reap(&mut self, worker: &mut Worker) -> Result<()> {
         while let Some(done) = worker.context.take_tx() {
             let fetched = done.fetched()?;
@@ -172,7 +172,7 @@ impl Stream for Origin {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn confirm(&mut self, worker: &mut Worker) -> Result<()> {
         while self.in_flight > 0 {
             if worker.poll()? {

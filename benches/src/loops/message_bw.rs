@@ -18,7 +18,7 @@ pub fn client(worker: &mut Worker, step: &Step) -> Result<Record> {
 }
 
 impl Stream for Sender {
-    #[inline]
+    #[inline(always)]
     fn try_post(&mut self, worker: &mut Worker) -> Result<bool> {
         self.try_send(worker)
     }

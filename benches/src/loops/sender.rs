@@ -45,7 +45,7 @@ impl Sender {
     }
 
     /// Posts the next message, unless there is no room for it until after a poll.
-    #[inline]
+    #[inline(always)]
     pub fn try_send(&mut self, worker: &mut Worker) -> Result<bool> {
         let (context, partner, tag) = (&mut *worker.context, worker.partner, self.tag);
         let fill = |bytes: &mut [u8]| {

@@ -26,7 +26,7 @@ impl Source {
 
     /// Posts one operation, unless the depth is reached or the engine is full. `prepare` is given
     /// the buffer first, if it is a distinct one.
-    #[inline]
+    #[inline(always)]
     pub fn try_post(
         &mut self,
         prepare: impl FnOnce(&mut [u8]),

@@ -77,7 +77,7 @@ impl Side {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn write(&mut self, worker: &mut Worker) -> Result<()> {
         let prepare = |bytes: &mut [u8]| {
             if let Some(pattern) = &self.own_pattern {
@@ -96,7 +96,7 @@ impl Side {
     }
 
     /// Polls once, and returns whether the partner's next write has landed.
-    #[inline]
+    #[inline(always)]
     fn poll(&mut self, worker: &mut Worker) -> Result<bool> {
         if worker.poll()? {
             self.source.reap(worker)?;

@@ -1,9 +1,8 @@
 //! The times of round trips, and their statistics. No sample is dropped.
 
-use std::time::Instant;
-
 use anyhow::Result;
 use hdrhistogram::Histogram;
+use quanta::Clock;
 use serde::{Deserialize, Serialize};
 
 use super::Quota;
@@ -40,16 +39,18 @@ impl Samples {
     /// The same, where `trip` says whether it came back. One that did not gives no sample.
     #[inline]
     pub fn take_some(quota: Quota, mut trip: impl FnMut() -> Result<bool>) -> Result<Self> {
-        let mut lap = |last: &mut Instant| {
+        // The CPU's own counter, where it is steady: the system's clock costs as much as a trip on shared memory.
+        let clock = Clock::new();
+        let mut lap = |last: &mut u64| {
             let came_back = trip()?;
-            let started = std::mem::replace(last, Instant::now());
-            anyhow::Ok(came_back.then(|| (*last - started).as_nanos() as u64))
+            let started = std::mem::replace(last, clock.raw());
+            anyhow::Ok(came_back.then(|| clock.delta_as_nanos(started, *last)))
         };
         match quota {
             Quota::Count(count) => {
                 // Not zeroes, so that the pages are touched now rather than during a trip.
                 let mut samples = vec![u64::MAX; count.try_into()?];
-                let mut last = Instant::now();
+                let mut last = clock.raw();
                 for sample in &mut samples {
                     *sample = lap(&mut last)?.unwrap_or(u64::MAX);
                 }
@@ -58,9 +59,9 @@ impl Samples {
             }
             Quota::Time(time) => {
                 let mut samples = Histogram::new_with_bounds(1, 1 << 50, 3)?;
-                let mut last = Instant::now();
-                let end = last + time;
-                while last < end {
+                let first = clock.raw();
+                let mut last = first;
+                while clock.delta(first, last) < time {
                     if let Some(sample) = lap(&mut last)? {
                         samples.saturating_record(sample);
                     }

@@ -86,7 +86,7 @@ impl DatagramEndpoint {
     #[inline]
     fn accept(&mut self, kind: Kind, user: u64, len: usize, buffer: Buffer) -> DatagramCompletion {
         self.serial = self.serial.wrapping_add(1);
-        let request = Request { index: self.name, serial: self.serial };
+        let request = Request::new(self.name, self.serial);
         DatagramCompletion { request, user, kind, result: Ok(()), len, source: None, buffer }
     }
 

@@ -116,7 +116,7 @@ impl Protocol {
         });
         let batch = options.batch;
         let request = self.accept(id, Task::Access(job), payload, options);
-        self.launch(wires, id, request.index, batch);
+        self.launch(wires, id, request.index(), batch);
         Ok(request)
     }
 

@@ -49,7 +49,7 @@ impl Protocol {
             return Err(Error::fixed(&NOT_UP));
         }
         self.tx.reserve();
-        let request = Request { index: UNKEPT, serial: self.next_serial() };
+        let request = Request::new(UNKEPT, self.next_serial());
         match found {
             Some(link) => {
                 self.disconnects.push(Disconnect { request, link, born: self.stamp() });
@@ -133,7 +133,7 @@ impl Protocol {
         let mut ops = self.ops.select(|op| op.link == id && !op.reported);
         self.sort_by_age(&mut ops);
         match ops.first() {
-            Some(&index) => self.explain(Request { index, serial: self.ops[index].serial }),
+            Some(&index) => self.explain(Request::new(index, self.ops[index].serial)),
             None => format!("{} has not finished with the link; is it polling?", link.peer_name),
         }
     }
@@ -146,7 +146,7 @@ impl Protocol {
 
     /// Whether any operation that has begun to move, or has been accepted to be sent, is unfinished.
     pub(crate) fn unfinished(&self) -> Option<Request> {
-        let op = self.ops.iter().map(|(index, op)| Request { index, serial: op.serial }).next();
+        let op = self.ops.iter().map(|(index, op)| Request::new(index, op.serial)).next();
         op.or_else(|| self.fetching()).or(self.disconnects.first().map(|it| it.request))
     }
 

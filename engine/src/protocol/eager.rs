@@ -67,7 +67,7 @@ impl Protocol {
     ) -> Request {
         let request =
             self.accept(id, Task::Send { header, paid: true, injected: false }, payload, options);
-        self.framed(request.index);
+        self.framed(request.index());
         request
     }
 
@@ -87,7 +87,7 @@ impl Protocol {
         let batch = options.batch;
         let request =
             self.accept(id, Task::Send { header, paid, injected: false }, payload, options);
-        self.launch_message(wires, id, request.index, batch);
+        self.launch_message(wires, id, request.index(), batch);
         Ok(request)
     }
 
@@ -125,7 +125,7 @@ impl Protocol {
             let copy = self.store.copy(bytes).into();
             let request =
                 self.accept(id, Task::Send { header, paid, injected: true }, copy, options);
-            self.launch_message(wires, id, request.index, batch);
+            self.launch_message(wires, id, request.index(), batch);
         }
         Ok(())
     }

@@ -36,7 +36,7 @@ impl Link {
 
 impl Protocol {
     fn op_of(&self, request: Request) -> Option<&Op> {
-        self.ops.get(request.index).filter(|op| op.serial == request.serial && !op.reported)
+        self.ops.get(request.index()).filter(|op| op.serial == request.serial() && !op.reported)
     }
 
     fn change_of(&self, request: Request) -> Option<&Change> {
@@ -49,13 +49,13 @@ impl Protocol {
     fn flush_of(&self, request: Request) -> Option<u32> {
         self.flushes
             .iter()
-            .find(|(_, flush)| request.index == UNKEPT && flush.serial == request.serial)
+            .find(|(_, flush)| request.index() == UNKEPT && flush.serial == request.serial())
             .map(|(index, _)| index)
     }
 
     #[inline]
     pub(crate) fn is_pending(&self, request: Request) -> bool {
-        match request.index {
+        match request.index() {
             UNKEPT => {
                 self.flush_of(request).is_some()
                     || self.change_of(request).is_some()
@@ -125,7 +125,7 @@ impl Protocol {
     }
 
     pub(crate) fn explain(&self, request: Request) -> String {
-        if let Some(op) = self.ops.get(request.index).filter(|op| op.serial == request.serial) {
+        if let Some(op) = self.ops.get(request.index()).filter(|op| op.serial == request.serial()) {
             return self.explain_wait_for(op.link).unwrap_or_else(|| self.explain_op(op));
         }
         if let Some(disconnect) = self.disconnects.iter().find(|it| it.request == request) {

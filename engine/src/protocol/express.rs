@@ -125,7 +125,7 @@ impl Protocol {
         options: Options,
     ) -> Request {
         self.tx.reserve();
-        let request = Request { index: ENDED, serial: self.next_serial() };
+        let request = Request::new(ENDED, self.next_serial());
         let (word, has_fetched) = (fetched.unwrap_or(0), fetched.is_some());
         let done = Completion::new(request, options.user, kind, Ok(()));
         self.deliver(Completion { len, word, has_fetched, buffer, ..done }, options);
@@ -191,7 +191,7 @@ impl Protocol {
         copy_short(space, bytes);
         link.received = link.received.wrapping_add(1);
         let is_low = link.account.pay_and_free(cost);
-        self.receives.unreserve(next.request.index - RX);
+        self.receives.unreserve(next.request.index() - RX);
 
         let Lined { request, user, buffer, .. } = self.line.pop().expect("it was just seen");
         let done = Completion::new(request, user, Kind::Recv, Ok(()));

@@ -127,7 +127,7 @@ impl Protocol {
         }
         self.chosen = links;
         self.end_share(flush, None);
-        Ok(Request { index: UNKEPT, serial })
+        Ok(Request::new(UNKEPT, serial))
     }
 
     /// An operation no longer holds up flushes: it has ended, or its link's mark stands for it.
@@ -181,7 +181,7 @@ impl Protocol {
         flush.links -= 1;
         if flush.links == 0 {
             let Flush { serial, error, .. } = self.flushes.remove(index);
-            let request = Request { index: UNKEPT, serial };
+            let request = Request::new(UNKEPT, serial);
             self.tx.push(Completion::new(request, 0, Kind::Flush, error.map_or(Ok(()), Err)));
         }
     }

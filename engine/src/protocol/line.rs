@@ -55,7 +55,7 @@ impl Protocol {
             self.hash_first();
         }
         self.rx.reserve();
-        let request = Request { index: RX | self.receives.reserve(), serial: self.next_serial() };
+        let request = Request::new(RX | self.receives.reserve(), self.next_serial());
         self.line.push(Lined {
             tag: filter.tag.map_or(0, |tag| tag.0),
             ignore: filter.ignore,
@@ -73,7 +73,7 @@ impl Protocol {
     fn enter_slab(&mut self, lined: Lined) -> u32 {
         let (stage, Lined { request, born, user, buffer, .. }) =
             (Stage::Posted(lined.filter()), lined);
-        let (index, serial) = (request.index - RX, request.serial);
+        let (index, serial) = (request.index() - RX, request.serial());
         self.receives.fill(index, Receive { serial, born, user, payload: buffer.into(), stage });
         index
     }
@@ -105,9 +105,10 @@ impl Protocol {
 
     /// The line is in the order of its serials, unless they have wrapped since its first was posted.
     pub(super) fn place_in_line(&self, request: Request) -> Option<usize> {
-        request.index.checked_sub(RX)?;
+        request.index().checked_sub(RX)?;
         let age = |serial: u32| self.serial.wrapping_sub(serial);
-        let position = self.line.partition_point(|it| age(it.request.serial) > age(request.serial));
+        let position =
+            self.line.partition_point(|it| age(it.request.serial()) > age(request.serial()));
         let is_it = |lined: &Lined| lined.request == request;
         self.line
             .get(position)
@@ -126,7 +127,7 @@ impl Protocol {
             return Some(filter);
         }
         let Stage::Posted(filter) = self.receive_of(request)?.stage else { return None };
-        self.posted.remove(request.index - RX, filter);
+        self.posted.remove(request.index() - RX, filter);
         Some(filter)
     }
 }

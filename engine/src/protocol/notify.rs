@@ -40,12 +40,7 @@ impl Protocol {
             source: Some(self.links[id].target),
             immediate: event.immediate,
             word: event.offset,
-            ..Completion::new(
-                Request { index: ENDED, serial: 0 },
-                served.options.user,
-                kind,
-                Ok(()),
-            )
+            ..Completion::new(Request::new(ENDED, 0), served.options.user, kind, Ok(()))
         });
         self.event_links.push_back(Some(id));
         self.charge(id, credit::EVENT, true);

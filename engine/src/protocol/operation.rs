@@ -132,7 +132,7 @@ impl Protocol {
             mark,
             refused,
         };
-        Request { index: self.ops.insert_with(op), serial }
+        Request::new(self.ops.insert_with(op), serial)
     }
 
     pub(super) fn kind_of(&self, op: &Op) -> Kind {
@@ -289,7 +289,7 @@ impl Protocol {
             Task::Access(job) => (Some(self.jobs[job].access.verb), false),
         };
         let (request, payload) =
-            (Request { index, serial: op.serial }, (op.len, std::mem::take(&mut op.payload)));
+            (Request::new(index, op.serial), (op.len, std::mem::take(&mut op.payload)));
         let options = Options { counter: op.options.counter.take(), ..op.options };
         let done = self.completion(request, options.user, verb, injected, payload, result);
         self.deliver(done, options);
@@ -309,7 +309,7 @@ impl Protocol {
             self.kick(wires, id, options.batch);
         }
         self.tx.reserve();
-        let request = Request { index: ENDED, serial: self.next_serial() };
+        let request = Request::new(ENDED, self.next_serial());
         let done = self.completion(
             request,
             options.user,

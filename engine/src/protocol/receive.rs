@@ -105,7 +105,7 @@ impl Protocol {
                 }
             }
         }
-        Ok(Request { index: RX | index, serial })
+        Ok(Request::new(RX | index, serial))
     }
 
     /// The filter with its source's identity, and the oldest held message that it takes.
@@ -149,8 +149,8 @@ impl Protocol {
     }
 
     pub(super) fn receive_of(&self, request: Request) -> Option<&Receive> {
-        let index = request.index.checked_sub(RX)?;
-        self.receives.get(index).filter(|receive| receive.serial == request.serial)
+        let index = request.index().checked_sub(RX)?;
+        self.receives.get(index).filter(|receive| receive.serial == request.serial())
     }
 
     pub(super) fn is_posted(&self, request: Request) -> bool {
@@ -168,15 +168,14 @@ impl Protocol {
 
     /// A receive that has matched a long message, if there is one.
     pub(super) fn fetching(&self) -> Option<Request> {
-        let all =
-            self.receives.iter().map(|(at, it)| Request { index: RX | at, serial: it.serial });
+        let all = self.receives.iter().map(|(at, it)| Request::new(RX | at, it.serial));
         all.into_iter().find(|&request| !self.is_posted(request))
     }
 
     /// Ends a receive unless it has matched. Returns whether it did.
     fn give_up(&mut self, request: Request, error: impl FnOnce(&Self, Filter) -> Error) -> bool {
         let Some(filter) = self.unpost(request) else { return false };
-        self.fail_receive(request.index - RX, error(self, filter), None);
+        self.fail_receive(request.index() - RX, error(self, filter), None);
         true
     }
 
@@ -337,7 +336,7 @@ impl Protocol {
             tag: envelope.and_then(|envelope| envelope.tag),
             immediate: envelope.and_then(|envelope| envelope.immediate),
             buffer,
-            ..Completion::new(Request { index: RX | index, serial }, user, Kind::Recv, result)
+            ..Completion::new(Request::new(RX | index, serial), user, Kind::Recv, result)
         });
     }
 

@@ -34,16 +34,17 @@ impl Protocol {
 
     pub(super) fn outline_op(&self, index: u32) -> OperationReport {
         let op = &self.ops[index];
-        let outline = self.outline(Request { index, serial: op.serial }, self.kind_of(op), op.born);
+        let outline = self.outline(Request::new(index, op.serial), self.kind_of(op), op.born);
         let target = Some(self.links[op.link].target);
         OperationReport { user: op.options.user, target, len: op.len, ..outline }
     }
 
     /// The flushes, disconnects and changes to windows, each with the time of its post.
     pub(super) fn outline_others(&self) -> Vec<(u32, OperationReport)> {
-        let flushes = self.flushes.iter().map(|(_, flush)| {
-            (Request { index: UNKEPT, serial: flush.serial }, Kind::Flush, flush.born, None)
-        });
+        let flushes = self
+            .flushes
+            .iter()
+            .map(|(_, flush)| (Request::new(UNKEPT, flush.serial), Kind::Flush, flush.born, None));
         let disconnects = self
             .disconnects
             .iter()
@@ -63,7 +64,7 @@ impl Protocol {
     pub(super) fn report_receive(&self, index: u32) -> ReceiveReport {
         let receive = &self.receives[index];
         self.describe_receive((
-            Request { index: RX | index, serial: receive.serial },
+            Request::new(RX | index, receive.serial),
             receive.user,
             receive.born,
         ))
@@ -111,12 +112,13 @@ impl Protocol {
         let since = |serial: u32| self.serial.wrapping_sub(serial);
         let ops = self.ops.iter().filter(|(_, op)| !op.reported).map(|(at, _)| self.outline_op(at));
         let ops = ops.chain(self.outline_others().into_iter().map(|(_, outline)| outline));
-        let ops = ops.map(|outline| ((outline.age, since(outline.request.serial)), outline));
-        let receives = self.receives.iter().map(|(index, it)| {
-            (Request { index: RX | index, serial: it.serial }, it.user, it.born)
-        });
+        let ops = ops.map(|outline| ((outline.age, since(outline.request.serial())), outline));
+        let receives = self
+            .receives
+            .iter()
+            .map(|(index, it)| (Request::new(RX | index, it.serial), it.user, it.born));
         let receives = receives.chain(self.line.iter().map(|it| (it.request, it.user, it.born)));
-        let receives = receives.map(|it| ((self.age(it.2), since(it.0.serial)), it));
+        let receives = receives.map(|it| ((self.age(it.2), since(it.0.serial())), it));
         let messages = self.held.iter().map(|(index, held)| {
             ((self.age(held.born), std::cmp::Reverse(self.unexpected.order(index))), index)
         });

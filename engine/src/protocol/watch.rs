@@ -245,9 +245,9 @@ impl Protocol {
         let mut deadlines = std::mem::take(&mut self.watch.deadlines);
         if deadlines.len() > 2 * self.receives.len() + 64 {
             deadlines
-                .retain(|&Reverse((_, index, serial))| self.is_posted(Request { index, serial }));
+                .retain(|&Reverse((_, index, serial))| self.is_posted(Request::new(index, serial)));
         }
-        deadlines.push(Reverse((deadline, request.index, request.serial)));
+        deadlines.push(Reverse((deadline, request.index(), request.serial())));
         (self.watch.deadlines, self.watch.asleep_ms) = (deadlines, u64::MAX);
     }
 
@@ -256,11 +256,11 @@ impl Protocol {
             let Some(&Reverse((deadline, index, serial))) = self.watch.deadlines.peek() else {
                 return;
             };
-            if deadline > now && self.is_posted(Request { index, serial }) {
+            if deadline > now && self.is_posted(Request::new(index, serial)) {
                 return;
             }
             self.watch.deadlines.pop();
-            self.time_out(Request { index, serial });
+            self.time_out(Request::new(index, serial));
         }
     }
 }

@@ -278,7 +278,7 @@ impl Protocol {
 
     fn rx_request(&mut self) -> Request {
         self.rx.reserve();
-        Request { index: UNKEPT, serial: self.next_serial() }
+        Request::new(UNKEPT, self.next_serial())
     }
 
     fn request_change(&mut self, wires: &mut Wires, key: u64, loss: Loss) -> Request {
