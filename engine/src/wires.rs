@@ -275,7 +275,17 @@ impl Wires {
         now: bool,
     ) -> bool {
         if !wire.is_shm() {
-            return self.send_far(wire, message, awaited, now);
+            return match &mut self.rc {
+                Some(rc) if wire.is_native() => rc.send(
+                    wire.id,
+                    message.len(),
+                    awaited,
+                    now,
+                    #[inline(always)]
+                    move |space| message.encode(space),
+                ),
+                _ => self.send_far(wire, message, awaited, now),
+            };
         }
         self.shm.send(
             wire.id,

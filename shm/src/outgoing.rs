@@ -19,8 +19,8 @@ pub(crate) const SPAN: u8 = 3;
 const GATHERED_LEN: usize = 1024 - HEADER_LEN;
 const BYTES_LEN: usize = 8192 - HEADER_LEN;
 /// A frame waits behind the copies that were asked for before it, so those are kept short and few.
-pub(crate) const LONGEST_SPAN: usize = 256 * 1024;
-const MOST_UNCOPIED: usize = 8 * LONGEST_SPAN;
+pub(crate) const LONGEST_SPAN: usize = 128 * 1024;
+const MOST_UNCOPIED: usize = 3 * LONGEST_SPAN;
 
 pub(crate) struct Outgoing {
     writer: Writer,

@@ -94,8 +94,25 @@ pub enum Outcome {
 /// # Safety
 ///
 /// Both ranges must be valid, and must not overlap.
-#[inline]
+#[inline(always)]
 pub unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
+    // A word or a flag moves in one store, where `memcpy` would make two and could lose the line between them.
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    {
+        macro_rules! copy {
+            ($load:literal, $store:literal) => {
+                // SAFETY: it reads and writes just the `len` bytes that the caller vouches for.
+                return unsafe {
+                    std::arch::asm!($load, $store, to = in(reg) to, from = in(reg) from, value = out(reg) _, options(nostack, preserves_flags))
+                }
+            };
+        }
+        match len {
+            1 => copy!("movzx {value:e}, byte ptr [{from}]", "mov [{to}], {value:l}"),
+            8 => copy!("mov {value}, [{from}]", "mov [{to}], {value}"),
+            _ => {}
+        }
+    }
     static MEMCPY: unsafe extern "C" fn(*mut c_void, *const c_void, usize) -> *mut c_void =
         libc::memcpy;
     // SAFETY: the static is initialised, and the caller vouches for the ranges.

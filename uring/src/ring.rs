@@ -55,6 +55,8 @@ pub(crate) struct Ring {
     backend: Backend,
     pub(crate) requests: Requests,
     pub(crate) info: IoInfo,
+    /// Why entering failed. That is for good, or old events could pass for those of new links.
+    errno: Option<i32>,
 }
 
 impl Ring {
@@ -69,16 +71,25 @@ impl Ring {
                 (Backend::Epoll(epoll), Io::Epoll, other.err().map(|error| error.to_string()))
             }
         };
-        Ok(Self { backend, requests: Requests::default(), info: IoInfo { io, passed_over } })
+        Ok(Self {
+            backend,
+            requests: Requests::default(),
+            info: IoInfo { io, passed_over },
+            errno: None,
+        })
     }
 
     /// Enters the kernel if there may be anything to submit or to collect.
     #[inline]
     pub(crate) fn enter(&mut self) -> io::Result<()> {
-        match &mut self.backend {
+        if let Some(errno) = self.errno {
+            return Err(io::Error::from_raw_os_error(errno));
+        }
+        let entered = match &mut self.backend {
             Backend::Uring(uring) => uring.enter(&mut self.requests.0),
             Backend::Epoll(epoll) => epoll.enter(&mut self.requests.0),
-        }
+        };
+        entered.inspect_err(|error| self.errno = Some(error.raw_os_error().unwrap_or(libc::EIO)))
     }
 
     /// Tries a socket that has a receive, which is sooner than being told. Returns whether it had bytes.

@@ -105,7 +105,7 @@ impl Tcp {
     #[cold]
     fn lose_ring(&mut self, error: &std::io::Error, sink: &mut impl Sink) {
         self.busy.clear();
-        self.count = 0;
+        (self.count, self.latest) = (0, Latest::default());
         self.ring.forget();
         for mut link in self.links.iter_mut().filter_map(Option::take) {
             link.end(format_args!("{} failed: {error}", self.ring.info.io));

@@ -173,11 +173,13 @@ impl Memory {
     }
 
     /// Copies the bytes at `offset` into `out`.
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, offset: usize, out: &mut [u8]) -> Result<()> {
-        if self.try_read(offset, out) {
-            return Ok(());
-        }
+        if self.try_read(offset, out) { Ok(()) } else { self.read_apart(offset, out) }
+    }
+
+    #[inline(never)]
+    fn read_apart(&self, offset: usize, out: &mut [u8]) -> Result<()> {
         match (self.locate(offset, out.len())?, &self.whole.store) {
             (at, Store::Device(device)) if !out.is_empty() => {
                 device.copy_out(at, out).map_err(|error| copy_failed("from", &error))

@@ -4,7 +4,7 @@
 //! older than every one in line. One in line has its index in the slab of receives, but no entry there.
 
 use super::Protocol;
-use super::receive::{RX, Receive, Stage};
+use super::receive::{ENDED, RX, Receive, Stage};
 use crate::{Buffer, Filter, Peer, Request, Tag};
 
 /// It bounds the hashing that one message can cause.
@@ -105,7 +105,7 @@ impl Protocol {
 
     /// The line is in the order of its serials, unless they have wrapped since its first was posted.
     pub(super) fn place_in_line(&self, request: Request) -> Option<usize> {
-        request.index().checked_sub(RX)?;
+        (RX..ENDED).contains(&request.index()).then_some(())?;
         let age = |serial: u32| self.serial.wrapping_sub(serial);
         let position =
             self.line.partition_point(|it| age(it.request.serial()) > age(request.serial()));

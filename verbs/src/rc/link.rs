@@ -21,6 +21,8 @@ use crate::{QueuePair, sys};
 pub(super) const FIRST_CREDIT: u32 = 16;
 const DOORBELL: usize = 16;
 const SIGNAL_EVERY: usize = 64;
+/// The longest packet that is built on the stack.
+const SHORT_LEN: usize = 96;
 /// A transfer this long is always signalled, so that a slow link is seen to be moving.
 const LONG: u32 = 512 * 1024;
 /// How long an ending link waits for its flushed requests. Some drivers never report the last one.
@@ -129,6 +131,70 @@ impl Link {
         Some(frame::begin(space, len))
     }
 
+    /// Whether a frame of `len` bytes can be [posted at once](Self::post_short).
+    #[inline(always)]
+    pub(super) fn can_post_short(&self, len: usize, supplies: &Supplies) -> bool {
+        // The last places of either queue are left to `ring`, which signals them.
+        PREFIX_LEN + len <= SHORT_LEN.min(self.pair.inline_len)
+            && self.credit > 0
+            && self.unposted() == 0
+            && self.posted + 2 < self.pair.depth
+            && supplies.completions > supplies.completions_low + 1
+            && self.ending.is_none()
+    }
+
+    /// As [`frame`](Self::frame) and then [`ring`](Self::ring), with no send buffer. If that fails, the link ends.
+    #[inline(always)]
+    pub(super) fn post_short(
+        &mut self,
+        (len, awaited): (usize, bool),
+        supplies: &mut Supplies,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let mut packet = [0; SHORT_LEN];
+        fill(frame::begin(&mut packet, len));
+        self.credit -= 1;
+        self.frames = self.frames.wrapping_add(1);
+        self.unsignalled += 1;
+        let signal = awaited || self.unsignalled >= SIGNAL_EVERY.min(self.pair.depth / 2);
+        let mut piece =
+            sys::Sge { addr: packet.as_ptr() as u64, length: (PREFIX_LEN + len) as u32, lkey: 0 };
+        let mut wr = sys::SendWr {
+            wr_id: self.name(self.posted),
+            sg_list: &mut piece,
+            num_sge: 1,
+            opcode: sys::WR_SEND_WITH_IMM,
+            send_flags: sys::SEND_INLINE,
+            imm_data: std::mem::take(&mut self.owed).to_be(),
+            ..Default::default()
+        };
+        if signal {
+            wr.send_flags |= sys::SEND_SIGNALED;
+            self.unsignalled = 0;
+        }
+        // SAFETY: the request is well formed, and posting copies its bytes.
+        let code = unsafe { (self.pair.queues.post_send)(self.pair.raw, &mut wr, &mut null_mut()) };
+        if let Err(error) = status(code) {
+            self.refused(&error, supplies);
+            return false;
+        }
+        self.queue.push_back(Request::empty(Kind::Packet { frames: self.frames, awaited }));
+        self.posted += 1;
+        supplies.completions -= 1;
+        true
+    }
+
+    /// The name of the queue's `index`-th request in its completion.
+    #[inline(always)]
+    fn name(&self, index: usize) -> u64 {
+        u64::from(self.id) << 32 | u64::from(self.retired.wrapping_add(index as u32))
+    }
+
+    #[cold]
+    fn refused(&mut self, error: &std::io::Error, supplies: &mut Supplies) {
+        self.end(format!("cannot post to the queue pair: {error}"), supplies);
+    }
+
     /// Queues a packet that only returns credit. It needs none itself.
     pub(super) fn return_credit(&mut self) {
         let kind = Kind::Packet { frames: self.frames, awaited: false };
@@ -191,7 +257,7 @@ impl Link {
             }
             let count = self.unposted().min(room).min(DOORBELL);
             if let Err(error) = self.post_chain(count, count == room, supplies) {
-                self.end(format!("cannot post to the queue pair: {error}"), supplies);
+                self.refused(&error, supplies);
             }
         }
         true
@@ -247,9 +313,9 @@ impl Link {
         if let Some(front) = self.queue[index].split(supplies.max_message_len) {
             self.queue.insert(index, front);
         }
-        let request = &mut self.queue[index];
+        let (name, request) = (self.name(index), &mut self.queue[index]);
         let (piece, mut wr) = request.describe(&self.pair);
-        wr.wr_id = u64::from(self.id) << 32 | u64::from(self.retired.wrapping_add(index as u32));
+        wr.wr_id = name;
         match request.kind {
             Kind::Packet { .. } => wr.imm_data = std::mem::take(&mut self.owed).to_be(),
             Kind::Work(Action::FetchAdd(..) | Action::CompareSwap(..)) => {

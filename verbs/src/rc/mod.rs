@@ -135,6 +135,23 @@ impl Rc {
         }
     }
 
+    /// Kept apart so that a short send saves few registers.
+    #[inline(never)]
+    fn send_queued(
+        &mut self,
+        id: LinkId,
+        (len, awaited): (usize, bool),
+        now: bool,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let Some(space) = self.frame(id, len, awaited) else { return false };
+        fill(space);
+        if now {
+            self.submit(id);
+        }
+        true
+    }
+
     /// Handles a batch of completions. Returns whether it left the queue empty.
     #[inline(always)]
     fn complete(&mut self, sink: &mut impl Sink) -> bool {
@@ -316,6 +333,25 @@ impl Transport for Rc {
     #[inline]
     fn frame(&mut self, link: LinkId, len: usize, awaited: bool) -> Option<&mut [u8]> {
         self.links.get_mut(link as usize)?.as_mut()?.frame(len, awaited, &mut self.supplies.slots)
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        id: LinkId,
+        len: usize,
+        awaited: bool,
+        now: bool,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let Some(Some(link)) = self.links.get_mut(id as usize) else { return false };
+        if !(now && link.can_post_short(len, &self.supplies)) {
+            return self.send_queued(id, (len, awaited), now, fill);
+        }
+        if !link.post_short((len, awaited), &mut self.supplies, fill) {
+            self.end(id, "");
+        }
+        true
     }
 
     #[inline]
