@@ -18,6 +18,8 @@ pub(crate) const SPAN: u8 = 3;
 /// A record of frames is published at about this length, so that its reader can start on it.
 const GATHERED_LEN: usize = 1024 - HEADER_LEN;
 const BYTES_LEN: usize = 8192 - HEADER_LEN;
+/// Up to this, two copies through the ring cost less than one by a system call.
+const LONGEST_COPIED: usize = 16 * 1024;
 /// A frame waits behind the copies that were asked for before it, so those are kept short and few.
 pub(crate) const LONGEST_SPAN: usize = 128 * 1024;
 const MOST_UNCOPIED: usize = 3 * LONGEST_SPAN;
@@ -170,7 +172,8 @@ impl Outgoing {
     fn write_pushes(&mut self, to: &Connection) {
         self.publish_frames(to);
         while let Some(&(Work { segment, token, .. }, place)) = self.pushes.front() {
-            let by_span = place.is_some() || to.outbound.load(READS_PROCESS, Relaxed) != 0;
+            let by_span = place.is_some()
+                || (segment.len > LONGEST_COPIED && to.outbound.load(READS_PROCESS, Relaxed) != 0);
             let len = segment.len.min(if by_span { LONGEST_SPAN } else { BYTES_LEN });
             let span = Span::new(segment.start, len, place).encode();
             let (kind, from, record_len) = match by_span {

@@ -28,10 +28,10 @@ fn percentile(figures: &mut [f64], share: f64) -> f64 {
     figures[(figures.len() as f64 * share) as usize]
 }
 
-/// The median of what `measure` gives for each of two variants, which take turns after a round to warm up.
-fn by_turns(mut measure: impl FnMut(usize) -> f64) -> [f64; 2] {
-    let rounds: Vec<_> = (0..=ROUNDS).map(|_| [0, 1].map(&mut measure)).collect();
-    [0, 1].map(|variant| {
+/// The median of what `measure` gives for each variant, which take turns after a round to warm up.
+fn by_turns<const N: usize>(mut measure: impl FnMut(usize) -> f64) -> [f64; N] {
+    let rounds: Vec<[f64; N]> = (0..=ROUNDS).map(|_| std::array::from_fn(&mut measure)).collect();
+    std::array::from_fn(|variant| {
         percentile(&mut rounds[1..].iter().map(|round| round[variant]).collect::<Vec<_>>(), 0.5)
     })
 }

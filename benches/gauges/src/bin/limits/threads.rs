@@ -26,16 +26,15 @@ fn exchanges_a_second(pair: &mut Pair) -> f64 {
     f64::from(count) / start.elapsed().as_secs_f64()
 }
 
-/// The rates of one thread and of two, where thread `i` has context `i` of `ends[i]`.
-fn one_and_two(ends: [&[Endpoint; 2]; 2]) -> [f64; 2] {
+/// The rates of one thread and of two between the same endpoints, and then between endpoints of each thread's own.
+fn rates(transport: Transport, [sender, receiver]: &[Endpoint; 2]) -> [f64; 4] {
     let barrier = Barrier::new(2);
     let drive = |index: usize| {
-        let [sender, receiver] = ends[index];
         let pinned = sender.token(index).unwrap().open_pinned().unwrap();
-        let mut pair = Pair::join(pinned, context(receiver, index));
-        let rates = by_turns(|variant| {
+        let mut pairs = [Pair::join(pinned, context(receiver, index)), Pair::over(transport)];
+        let rates: [f64; 4] = by_turns(|variant| {
             barrier.wait();
-            if index <= variant { exchanges_a_second(&mut pair) } else { 0.0 }
+            if index <= variant % 2 { exchanges_a_second(&mut pairs[variant / 2]) } else { 0.0 }
         });
         barrier.wait();
         rates
@@ -43,20 +42,17 @@ fn one_and_two(ends: [&[Endpoint; 2]; 2]) -> [f64; 2] {
     let [first, second] = std::thread::scope(|scope| {
         [0, 1].map(|index| scope.spawn(move || drive(index))).map(|thread| thread.join().unwrap())
     });
-    [first[0], first[1] + second[1]]
+    std::array::from_fn(|variant| (first[variant] + second[variant]) / 1e6)
 }
 
 pub fn run(transport: Transport) {
     let target = if transport == Transport::Shm { 1.9 } else { 1.7 };
     println!("Threads on {transport}: million exchanges a second by one and by two");
     let shared = [(); 2].map(|()| on(transport).contexts(2).open().unwrap());
-    let cores = shared[0].cores().unwrap().to_vec();
-    let open = |_| on(transport).contexts(2).cores(cores.clone()).open().unwrap();
-    let apart = [(); 2].map(|()| [0, 1].map(open));
-    let cases =
-        [("the same endpoints", [&shared, &shared], target), ("their own", apart.each_ref(), 0.0)];
-    for (what, ends, target) in cases {
-        let [one, two] = one_and_two(ends).map(|rate| rate / 1e6);
+    let [one, two, one_apart, two_apart] = rates(transport, &shared);
+    for (what, one, two, target) in
+        [("the same endpoints", one, two, target), ("their own", one_apart, two_apart, 0.0)]
+    {
         let (ratio, verdict) = (two / one, verdict(two >= target * one));
         println!("  {what:<18} {one:>9.3} {two:>9.3}  ratio {ratio:.2}{verdict}");
     }

@@ -21,7 +21,7 @@ const LAST: Tag = Tag(1);
 fn thresholds(transport: Transport) -> &'static [usize] {
     match transport {
         // A tagged message fills a ring's cache line at 45 bytes.
-        Transport::Shm => &[45, 56, EAGER_LIMIT, 16 << 10, 256 << 10],
+        Transport::Shm => &[45, 56, EAGER_LIMIT, 16 << 10, 128 << 10],
         _ => &[EAGER_LIMIT, 16 << 10],
     }
 }
@@ -91,7 +91,7 @@ fn either_side(transport: Transport, pooled: bool, threshold: usize) -> [f64; 2]
         scope.spawn(|| {
             let mut sender = pinned(&theirs);
             let mut free = buffers(&sender, pooled, threshold + 1);
-            by_turns(|variant| {
+            let _: [f64; 2] = by_turns(|variant| {
                 barrier.wait();
                 send(&mut sender, to, &mut free, threshold + variant, &stop);
                 is_sent.store(true, Relaxed);
