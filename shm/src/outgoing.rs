@@ -19,7 +19,7 @@ pub(crate) const SPAN: u8 = 3;
 const GATHERED_LEN: usize = 1024 - HEADER_LEN;
 const BYTES_LEN: usize = 8192 - HEADER_LEN;
 /// Up to this, two copies through the ring cost less than one by a system call.
-const LONGEST_COPIED: usize = 16 * 1024;
+const LONGEST_COPIED: usize = 128 * 1024;
 /// A frame waits behind the copies that were asked for before it, so those are kept short and few.
 pub(crate) const LONGEST_SPAN: usize = 128 * 1024;
 const MOST_UNCOPIED: usize = 3 * LONGEST_SPAN;
