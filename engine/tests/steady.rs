@@ -364,6 +364,8 @@ fn an_idle_poll_makes_no_system_call(fabric: Fabric) {
         pair.assert_carries(LONG);
         pair.recv(Tag(1), 8);
         pair.poll_for(MOMENT * 4);
+        // A hot TCP link is read directly for some hundreds of polls more.
+        assert_eq!((0..1000).map(|_| pair.a.poll() + pair.b.poll()).sum::<usize>(), 0);
 
         seccomp::die_at_any_call_but_exit();
         let ready: usize = (0..100_000).map(|_| pair.a.poll() + pair.b.poll()).sum();

@@ -43,6 +43,17 @@ impl View {
         self.0.wrapping_add(offset)
     }
 
+    /// Asks for a line ahead of the stores that would wait for it.
+    #[inline(always)]
+    pub(crate) fn will_write(self, offset: usize) {
+        let _line = self.0.wrapping_add(offset);
+        #[cfg(all(target_arch = "x86_64", not(miri)))]
+        // SAFETY: a prefetch changes no memory and never faults.
+        unsafe {
+            std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, preserves_flags, readonly));
+        }
+    }
+
     #[inline(always)]
     fn word(&self, offset: usize) -> &AtomicU64 {
         debug_assert!(offset < RECORDS + Self::LAP && offset.is_multiple_of(8));

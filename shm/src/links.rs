@@ -13,7 +13,7 @@ use weftline_transport::{Action, Flow, LinkId, Reach, Sink, Transport, Work};
 use crate::connection::{BELL_BIT, Bell, Connection, LONGEST_RECORD, View};
 use crate::incoming::{Incoming, Scratch};
 use crate::outgoing::Outgoing;
-use crate::ring::Words;
+use crate::ring::{HEADER_LEN, LINE, Words};
 use crate::{Place, gate};
 
 /// Few enough that a user who posts receives again after each poll keeps ahead of a stream.
@@ -81,6 +81,9 @@ impl Link {
         while let Some(record) = self.incoming.peek(&self.connection) {
             any = true;
             let cost = self.incoming.take((id, record), &mut self.connection, scratch, sink);
+            if record.len <= LINE - HEADER_LEN {
+                self.outgoing.expect_reply(&self.connection);
+            }
             *budget = budget.saturating_sub(cost.unwrap_or(0));
             if cost.is_none() || *budget == 0 {
                 break;

@@ -74,6 +74,12 @@ impl Outgoing {
         self.busy
     }
 
+    /// Starts to fetch the line that a reply would go in. Any sooner, and the peer's poll would take it back.
+    #[inline(always)]
+    pub(crate) fn expect_reply(&self, to: &Connection) {
+        to.outbound.will_write(self.writer.payload::<View>());
+    }
+
     /// From now on it takes no frames, and drops those that it has not published.
     pub(crate) fn close(&mut self) {
         (self.closed, self.busy, self.filled, self.limit) = (true, true, 0, 0);

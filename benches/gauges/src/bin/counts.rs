@@ -117,6 +117,8 @@ fn main() -> ExitCode {
             end_batch(black_box(name));
         }
     }
+    // A hot TCP link is read directly for some hundreds of polls more.
+    (0..1000).for_each(|_| exchanges.pair.poll());
     for _ in 0..BATCHES {
         (0..rounds).for_each(|_| assert_eq!(counted_poll(&mut exchanges.pair.receiver), 0));
         end_batch(black_box("idle"));
