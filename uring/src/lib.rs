@@ -27,7 +27,7 @@ pub use udp::Udp;
 /// How the TCP transport learns of its sockets' events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Io {
-    /// An idle poll makes no system call. It needs Linux 6.1, and a little locked memory.
+    /// An idle poll makes no system call, once no link is hot. It needs Linux 6.1, and a little locked memory.
     IoUring,
     /// It works everywhere, at the cost of a system call in each poll.
     Epoll,
