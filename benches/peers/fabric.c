@@ -1,21 +1,7 @@
-/* libfabric's side of loops.h. VARIANT is the provider, and FABRIC_NODE the address to bind, if it
- * needs one. Whatever fits is injected.
- */
+/* libfabric's side of loops.h. Whatever fits is injected. */
 #include "loops.h"
 
-#include <rdma/fabric.h>
-#include <rdma/fi_atomic.h>
-#include <rdma/fi_cm.h>
-#include <rdma/fi_domain.h>
-#include <rdma/fi_errno.h>
-#include <rdma/fi_rma.h>
-#include <rdma/fi_tagged.h>
-
-#define TRY(call)                                          \
-    do {                                                   \
-        long status = (call);                              \
-        if (status < 0) fail(#call, fi_strerror(-status)); \
-    } while (0)
+#include "provider.h"
 
 #define POST(call)                                         \
     do {                                                   \
@@ -25,8 +11,6 @@
     } while (0)
 
 enum { TAG = 1, BATCH = 64 };
-/* FI_PROGRESS_CONTROL_UNIFIED, which older headers lack. With it libfabric can drop its locks. */
-enum { CONTROL_UNIFIED = FI_PROGRESS_MANUAL + 1 };
 
 static struct fid_ep *ep;
 static struct fid_cq *cq;
@@ -68,22 +52,6 @@ static inline void post_read(char *bytes, bool *done) {
 static inline void post_fetch_add(char *operand, char *old, bool *done) {
     POST(fi_fetch_atomic(ep, operand, 1, descriptor, old, descriptor, peer, remote.address,
                          remote.key, FI_UINT64, FI_SUM, done));
-}
-
-/* It asks for no more than the test needs, since each capability and ordering may cost. */
-static struct fi_info *choose(bool tagged) {
-    struct fi_info *info, *hints = fi_allocinfo();
-    hints->caps = tagged ? FI_TAGGED : test == ATOMIC ? FI_ATOMIC : FI_RMA;
-    hints->ep_attr->type = FI_EP_RDM;
-    hints->tx_attr->msg_order = hints->rx_attr->msg_order = tagged ? FI_ORDER_SAS : 0;
-    hints->domain_attr->threading = FI_THREAD_DOMAIN;
-    hints->domain_attr->data_progress = FI_PROGRESS_MANUAL;
-    hints->domain_attr->control_progress = (enum fi_progress)CONTROL_UNIFIED;
-    hints->domain_attr->mr_mode = FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY;
-    hints->fabric_attr->prov_name = strdup(variant);
-    const char *node = getenv("FABRIC_NODE");
-    TRY(fi_getinfo(FI_VERSION(1, 17), node, NULL, node ? FI_SOURCE : 0, hints, &info));
-    return info;
 }
 
 static char *open_link(size_t bytes) {

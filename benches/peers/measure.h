@@ -52,7 +52,7 @@ static long number(const char *text, long most) {
     return value;
 }
 
-static void read_arguments(int argc, char **argv) {
+static inline void read_arguments(int argc, char **argv) {
     static const char *names[] = {"latency", "write", "read", "atomic", "stream", "touch"};
     if (argc != 7) fail("usage", "DRIVER VARIANT TEST SIZE COUNT TX_DEPTH RX_DEPTH");
     variant = argv[1];
@@ -70,13 +70,27 @@ static void on_server_exit(int signal, siginfo_t *info, void *context) {
     if (info->si_status) _exit(1);
 }
 
-/* Forks. The server takes the first CPU allowed, and the client the second. Neither outlives the
- * other's failure. */
-static void split(void) {
-    int pair[2], cpu = -1;
+/* The first two CPUs allowed. */
+static inline void find_cpus(int two[2]) {
     cpu_set_t cpus;
     SYSTEM(sched_getaffinity(0, sizeof cpus, &cpus));
     if (CPU_COUNT(&cpus) < 2) fail("only one CPU is allowed", "allow two");
+    for (int cpu = 0, found = 0; found < 2; cpu++)
+        if (CPU_ISSET(cpu, &cpus)) two[found++] = cpu;
+}
+
+static inline void pin(int cpu) {
+    cpu_set_t cpus;
+    CPU_ZERO(&cpus);
+    CPU_SET(cpu, &cpus);
+    SYSTEM(sched_setaffinity(0, sizeof cpus, &cpus));
+}
+
+/* Forks. The server takes the first CPU allowed, and the client the second. Neither outlives the
+ * other's failure. */
+static inline void split(void) {
+    int pair[2], cpus[2];
+    find_cpus(cpus);
     SYSTEM(socketpair(AF_UNIX, SOCK_SEQPACKET, 0, pair));
     struct sigaction action = {.sa_sigaction = on_server_exit,
                                .sa_flags = SA_SIGINFO | SA_RESTART | SA_NOCLDSTOP};
@@ -87,10 +101,7 @@ static void split(void) {
     if (server) SYSTEM(prctl(PR_SET_PDEATHSIG, SIGKILL));
     channel = pair[server];
     close(pair[!server]);
-    for (int left = server ? 1 : 2; left;) left -= CPU_ISSET(++cpu, &cpus) != 0;
-    CPU_ZERO(&cpus);
-    CPU_SET(cpu, &cpus);
-    SYSTEM(sched_setaffinity(0, sizeof cpus, &cpus));
+    pin(cpus[!server]);
 }
 
 static inline uint64_t now_ns(void) {

@@ -29,6 +29,10 @@ class Failure(Exception):
     """One sentence on what went wrong."""
 
 
+class Hang(Failure):
+    """A command took too long."""
+
+
 class Job(NamedTuple):
     """One run, the same for every system. `test` is one of those in measure.h."""
 
@@ -60,6 +64,10 @@ class Device(NamedTuple):
 Runner = Callable[[Job], Figure]
 Settings = dict[str, Runner]
 Environment = Mapping[str, str]
+# A driver's variant, and its environment.
+Choice = tuple[str, Environment]
+# UCX's default way to hook mmap adds almost half a second to every start.
+QUICK_START = {"UCX_MEM_MMAP_HOOK_MODE": "reloc"}
 
 
 def run(command: Sequence[object], env: Environment | None = None, seconds: float = 60) -> str:
@@ -80,7 +88,7 @@ def run(command: Sequence[object], env: Environment | None = None, seconds: floa
     try:
         output, errors = process.communicate(timeout=seconds)
     except subprocess.TimeoutExpired:
-        raise Failure(f"{name} took more than {seconds} seconds") from None
+        raise Hang(f"{name} took more than {seconds} seconds") from None
     finally:
         if process.returncode is None:
             os.killpg(process.pid, signal.SIGKILL)
@@ -93,6 +101,10 @@ def run(command: Sequence[object], env: Environment | None = None, seconds: floa
 
 def say(text: str) -> None:
     print("compare:", "".join(c if c.isprintable() else "?" for c in text), file=sys.stderr)
+
+
+def rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:#.3g}".rstrip(".")
 
 
 def install() -> None:
@@ -109,6 +121,7 @@ def install() -> None:
         "fabric": [lib / "libfabric.so.1"],
         "ucp": ["-isystem", PEERS / "include", lib / "libucp.so", lib / "libucs.so"],
     }
+    drivers |= {f"{name}-stalls": drivers[name] for name in ("fabric", "ucp")}
     changed = max(source.stat().st_mtime for source in HERE.glob("*.[ch]"))
     (PEERS / "drivers").mkdir(exist_ok=True)
     for name, flags in drivers.items():
@@ -119,6 +132,7 @@ def install() -> None:
                     "gcc",
                     "-O3",
                     "-Wall",
+                    "-pthread",
                     "-o",
                     binary,
                     HERE / f"{name}.c",
@@ -159,15 +173,14 @@ def depths(job: Job) -> list[tuple[int, int]]:
 
 def drive(driver: str, variant: str, env: Environment, depth: tuple[int, int], job: Job) -> Figure:
     command = [PEERS / "drivers" / driver, variant, job.test, job.size, job.iterations, *depth]
-    # UCX's default way to hook mmap adds almost half a second to every start.
-    output = run(command, {"UCX_MEM_MMAP_HOOK_MODE": "reloc", **env})
+    output = run(command, {**QUICK_START, **env})
     try:
         return Figure(*map(float, output.splitlines()[-1].split()))
     except (IndexError, TypeError, ValueError):
         raise Failure(f"{driver} printed no figure, but: {output[-200:]}") from None
 
 
-def driven(driver: str, job: Job, choices: Sequence[tuple[str, Environment]]) -> Settings:
+def driven(driver: str, job: Job, choices: Sequence[Choice]) -> Settings:
     """Each choice of variant and environment at each depth; for small messages, paced as well."""
     paces: list[Environment] = [{}]
     if job.test == "stream" and job.size <= 8 * KIB:
@@ -183,10 +196,10 @@ def driven(driver: str, job: Job, choices: Sequence[tuple[str, Environment]]) ->
     return settings
 
 
-def ucx(job: Job, device: Device | None) -> Settings:
+def ucx_choices(job: Job, device: Device | None) -> list[Choice]:
     large = job.size > 8 * KIB
     eager, rendezvous = {"UCX_RNDV_THRESH": "inf"}, {"UCX_RNDV_THRESH": "8K"}
-    choices: list[tuple[str, Environment]]
+    choices: list[Choice]
     if device:
         rc = {"UCX_TLS": "rc_v,ud_v", "UCX_NET_DEVICES": f"{device.name}:1"}
         rc["UCX_IB_GID_INDEX"] = str(device.gid)
@@ -206,11 +219,15 @@ def ucx(job: Job, device: Device | None) -> Settings:
         if large:
             wide = posix | eager | {"UCX_POSIX_SEG_SIZE": "33K", "UCX_POSIX_FIFO_SIZE": "64"}
             choices += [("allocated", posix | rendezvous), ("allocated", wide), ("heap", every)]
-    return driven("ucp", job, choices)
+    return choices
 
 
-def libfabric(job: Job, device: Device | None) -> Settings:
-    choices: list[tuple[str, Environment]]
+def ucx(job: Job, device: Device | None) -> Settings:
+    return driven("ucp", job, ucx_choices(job, device))
+
+
+def libfabric_choices(job: Job, device: Device | None) -> list[Choice]:
+    choices: list[Choice]
     if device:
         # Its default queues are larger than Soft-RoCE allows.
         choices = [("verbs;ofi_rxm", {"FABRIC_NODE": device.address, "FI_UNIVERSE_SIZE": "4"})]
@@ -224,7 +241,11 @@ def libfabric(job: Job, device: Device | None) -> Settings:
         choices = [("shm", {})]
         if job.size > 4 * KIB:
             choices.append(("shm", {"FI_SHM_DISABLE_CMA": "1"}))
-    return driven("fabric", job, choices)
+    return choices
+
+
+def libfabric(job: Job, device: Device | None) -> Settings:
+    return driven("fabric", job, libfabric_choices(job, device))
 
 
 def perftest(device: Device, job: Job) -> Figure:

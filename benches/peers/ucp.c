@@ -1,12 +1,11 @@
-/* UCX's side of loops.h. VARIANT is `allocated`, for memory from UCX, which its shared-memory
- * transports can map, or `heap`.
+/* UCX's side of loops.h.
  *
  * ucx_perftest will not do: its percentile covers only the last 2,048 trips, and it cannot touch
  * its buffers.
  */
 #include "loops.h"
 
-#include <ucp/api/ucp.h>
+#include "worker.h"
 
 enum { TAG = 1, ROOM = 8192, ZERO_COPY_SIZE = 1024 };
 
@@ -16,28 +15,7 @@ static ucp_mem_h region;
 static ucp_rkey_h key;
 static uint64_t remote;
 
-static inline void check(ucs_status_t status) {
-    if (status != UCS_OK) fail("UCX", ucs_status_string(status));
-}
-
 static inline void progress(void) { ucp_worker_progress(worker); }
-
-static void on_done(void *request, ucs_status_t status, void *done) {
-    check(status);
-    *(bool *)done = true;
-    ucp_request_free(request);
-}
-
-static void on_received(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info,
-                        void *done) {
-    (void)info;
-    on_done(request, status, done);
-}
-
-static inline void posted(ucs_status_ptr_t request, bool *done) {
-    if (!request) *done = true;
-    else if (UCS_PTR_IS_ERR(request)) check(UCS_PTR_STATUS(request));
-}
 
 /* Only the fields that the mask names are set. Naming the region saves UCX a look-up. */
 static inline void prepare(ucp_request_param_t *param, size_t length, bool *done) {
@@ -83,21 +61,6 @@ static inline void post_fetch_add(char *operand, char *old, bool *done) {
     posted(ucp_atomic_op_nbx(ep, UCP_ATOMIC_OP_ADD, operand, 1, remote, key, &param), done);
 }
 
-static char *map_memory(ucp_context_h context, size_t bytes) {
-    bool heap = !strcmp(variant, "heap");
-    ucp_mem_map_params_t params = {
-        .field_mask = UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH |
-                      UCP_MEM_MAP_PARAM_FIELD_FLAGS,
-        .address = heap ? allocate(bytes) : NULL,
-        .length = bytes,
-        .flags = heap ? 0 : UCP_MEM_MAP_ALLOCATE,
-    };
-    ucp_mem_attr_t attributes = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
-    check(ucp_mem_map(context, &params, &region));
-    check(ucp_mem_query(region, &attributes));
-    return attributes.address;
-}
-
 static char *open_link(size_t bytes) {
     bool tagged = test == LATENCY || test >= STREAM;
     ucp_params_t params = {
@@ -109,7 +72,7 @@ static char *open_link(size_t bytes) {
     ucp_context_h context;
     check(ucp_init(&params, NULL, &context));
     check(ucp_worker_create(context, &alone, &worker));
-    char *memory = map_memory(context, bytes);
+    char *memory = map_memory(context, bytes, &region);
 
     static char theirs[ROOM];
     ucp_address_t *address;
