@@ -45,6 +45,8 @@ mod memory;
 mod patience;
 mod peer;
 mod platform;
+#[allow(unsafe_code)]
+mod prefetch;
 #[forbid(unsafe_code)]
 mod protocol;
 mod ranges;

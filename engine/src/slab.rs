@@ -102,6 +102,11 @@ impl<T> Slab<T> {
         self.entries.get_mut(index as usize)?.as_mut()
     }
 
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, index: u32) {
+        crate::prefetch::element(&self.entries, index);
+    }
+
     pub(crate) fn iter(&self) -> impl Iterator<Item = (u32, &T)> {
         (0..).zip(&self.entries).filter_map(|(index, entry)| Some((index, entry.as_ref()?)))
     }

@@ -220,7 +220,7 @@ impl Protocol {
     }
 
     pub(crate) fn connect(&mut self, target: Target) -> Result<()> {
-        let serial = self.serial;
+        let serial = self.serial();
         let route = self.route(target.peer, ErrorKind::NotSent)?;
         let known = route.known.clone();
         if !route.forgotten && route.revive(serial) {
@@ -264,7 +264,7 @@ impl Protocol {
         }
         let route = self.routes.entry(peer).or_default();
         route.known = Some(known.clone());
-        if route.revive(self.serial) {
+        if route.revive(self.serials as u32) {
             route.lost_links.take();
         }
         let mut stand_ins = route.links.clone();

@@ -3,12 +3,21 @@
 //! Traffic that comes in the order of its receives then hashes nothing. Every receive in the matcher is
 //! older than every one in line. One in line has its index in the slab of receives, but no entry there.
 
-use super::Protocol;
-use super::receive::{ENDED, RX, Receive, Stage};
-use crate::{Buffer, Filter, Peer, Request, Tag};
+use weftline_transport::{LinkId, frame};
 
-/// It bounds the hashing that one message can cause.
-const LONGEST_LINE: usize = 1024;
+use super::receive::{ENDED, RX, Receive, Stage};
+use super::{PlainMessage, Protocol};
+use crate::{Buffer, Filter, Peer, Request, Tag, prefetch};
+
+/// It bounds the hashing that one message can cause. No receive is hashed twice.
+const LONGEST_LINE: usize = 1 << 17;
+/// A receive that leaves from further than this from both ends has those before it hashed, not moved.
+const LONGEST_SHIFT: usize = 64;
+/// How many places ahead of the receive being hashed the memory for another is fetched.
+const HASHING_LEAD: usize = 8;
+/// How much of a batch of frames is looked ahead at, in bytes and in lookups.
+const FORESEEN_BYTES: usize = 4096;
+const FORESEEN_LOOKUPS: usize = 64;
 
 /// It has no enum with a payload, so that the optimiser keeps its fields in registers.
 pub(super) struct Lined {
@@ -80,6 +89,13 @@ impl Protocol {
 
     #[inline(never)]
     fn hash_first(&mut self) {
+        if self.posted.is_large()
+            && let Some(later) = self.line.get(HASHING_LEAD)
+        {
+            let index = later.request.index() - RX;
+            self.posted.expect_receive(index, later.filter());
+            self.receives.prefetch(index);
+        }
         if let Some(lined) = self.line.pop() {
             let (filter, index) = (lined.filter(), self.enter_slab(lined));
             self.posted.insert(index, filter);
@@ -103,31 +119,64 @@ impl Protocol {
         self.line.pop().map(|lined| self.enter_slab(lined))
     }
 
-    /// The line is in the order of its serials, unless they have wrapped since its first was posted.
+    /// Fetches what a batch of messages will touch in a large matcher: every slot, then every receive, then
+    /// every buffer. The batch then waits for memory about as long as one message would.
+    #[inline(never)]
+    pub(super) fn foresee(&self, id: LinkId, frames: &[u8]) {
+        let Some(source) = self.links.get(id).map(|link| link.target.peer) else { return };
+        let (mut found, mut count) = ([0; FORESEEN_LOOKUPS], 0);
+        frame::split_all(&frames[..frames.len().min(FORESEEN_BYTES)], |frame| {
+            if let Some(PlainMessage { tag, .. }) = PlainMessage::decode(frame)
+                && count < FORESEEN_LOOKUPS
+            {
+                self.posted.expect_message(source, tag, |hash| {
+                    if let Some(place) = found.get_mut(count) {
+                        (*place, count) = (hash, count + 1);
+                    }
+                });
+            }
+        });
+        let mut guesses = 0;
+        for position in 0..count {
+            if let Some(index) = self.posted.guess(found[position]) {
+                self.receives.prefetch(index);
+                (found[guesses], guesses) = (index, guesses + 1);
+            }
+        }
+        for receive in found[..guesses].iter().filter_map(|&index| self.receives.get(index)) {
+            receive.payload.bytes().inspect(|bytes| prefetch::line(bytes.as_ptr()));
+        }
+    }
+
     pub(super) fn place_in_line(&self, request: Request) -> Option<usize> {
         (RX..ENDED).contains(&request.index()).then_some(())?;
-        let age = |serial: u32| self.serial.wrapping_sub(serial);
-        let position =
-            self.line.partition_point(|it| age(it.request.serial()) > age(request.serial()));
+        let age = |request: Request| self.serial().wrapping_sub(request.serial());
         let is_it = |lined: &Lined| lined.request == request;
-        self.line
-            .get(position)
-            .is_some_and(is_it)
-            .then_some(position)
-            .or_else(|| self.line.iter().position(is_it))
+        // The line is in the order of age, unless an age has wrapped. None can before the greatest does.
+        if self.serials >= self.line_sorted_until.get() {
+            if !self.line.iter().is_sorted_by(|one, next| age(one.request) > age(next.request)) {
+                return self.line.iter().position(is_it);
+            }
+            let greatest = self.line.front().map_or(0, |it| age(it.request));
+            self.line_sorted_until.set(self.serials + u64::from(u32::MAX - greatest));
+        }
+        let position = self.line.partition_point(|it| age(it.request) > age(request));
+        self.line.get(position).is_some_and(is_it).then_some(position)
     }
 
     /// Takes a posted receive out of the line or the matcher. Returns its filter, if it was posted.
     pub(super) fn unpost(&mut self, request: Request) -> Option<Filter> {
-        if let Some(lined) =
-            self.place_in_line(request).and_then(|position| self.line.remove(position))
-        {
+        if let Some(mut position) = self.place_in_line(request) {
+            if position.min(self.line.len() - position) > LONGEST_SHIFT {
+                (0..std::mem::take(&mut position)).for_each(|_| self.hash_first());
+            }
+            let lined = self.line.remove(position)?;
             let filter = lined.filter();
             self.enter_slab(lined);
             return Some(filter);
         }
         let Stage::Posted(filter) = self.receive_of(request)?.stage else { return None };
-        self.posted.remove(request.index() - RX, filter);
+        self.posted.remove(request.index() - RX);
         Some(filter)
     }
 }

@@ -150,7 +150,13 @@ impl Protocol {
         let replaced = self.named.get(&target).is_some_and(|&id| self.links[id].ticket.is_some());
         let route = self.routes.get_mut(&target.peer).expect("the link had a route");
         if !replaced {
-            route.wrecks.push(Wreck { target, ticket, serial: self.serial, cause, broken: false });
+            route.wrecks.push(Wreck {
+                target,
+                ticket,
+                serial: self.serials as u32,
+                cause,
+                broken: false,
+            });
         }
     }
 
@@ -227,7 +233,7 @@ impl Protocol {
         if route.forgotten {
             self.routes.remove(&peer);
         }
-        self.fail_receives_from(peer, self.serial, &cause);
+        self.fail_receives_from(peer, self.serial(), &cause);
         if is_news {
             self.events.push(Event::PeerLost { peer, cause });
         }

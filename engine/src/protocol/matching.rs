@@ -3,12 +3,13 @@
 //! A filter's *shape* is its mask, and whether it names a tag and a source. Among filters of one
 //! shape a message matches exactly one key, so a match costs one lookup for each shape in use,
 //! however many receives or messages wait. Entries are named by the caller's slab indices.
+//!
+//! What remains is cache misses. A search for a message takes `likely`, which it calls with an entry as soon
+//! as the hash points to it, so that the caller's record is fetched together with the key.
 
-use foldhash::HashMap;
+use super::lists::{Lists, NONE, set};
+use crate::{Filter, Peer, Tag, prefetch};
 
-use crate::{Filter, Peer, Tag};
-
-const NONE: u32 = u32::MAX;
 /// Unmatched messages are indexed for this many shapes. Another shape's index replaces the oldest.
 const INDEXES: usize = 8;
 
@@ -63,81 +64,20 @@ impl Shape {
     }
 }
 
-#[inline(always)]
-fn set<T: Copy>(table: &mut Vec<T>, index: u32, value: T) {
-    if table.len() <= index as usize {
-        table.resize(index as usize + 1, value);
-    }
-    table[index as usize] = value;
-}
-
-/// The first and last entries of a queue.
-type Ends = (u32, u32);
-
-/// A queue of entries for each key, doubly linked so that any entry can leave.
-#[derive(Default)]
-struct Lists {
-    /// One queue is kept outside the map, so that a stream with one key hashes nothing.
-    front: Option<(Key, Ends)>,
-    others: HashMap<Key, Ends>,
-    /// Each entry's previous and next.
-    neighbours: Vec<(u32, u32)>,
-}
-
-impl Lists {
-    #[inline(always)]
-    fn ends(&mut self, key: &Key) -> Option<&mut Ends> {
-        match &mut self.front {
-            Some((front, ends)) if front == key => Some(ends),
-            _ if self.others.is_empty() => None,
-            _ => self.others.get_mut(key),
-        }
-    }
-
-    #[inline(always)]
-    fn first(&mut self, key: &Key) -> Option<u32> {
-        self.ends(key).map(|&mut (first, _)| first)
-    }
-
-    #[inline(always)]
-    fn push(&mut self, key: Key, index: u32) {
-        let previous = self.ends(&key).map(|(_, last)| std::mem::replace(last, index));
-        set(&mut self.neighbours, index, (previous.unwrap_or(NONE), NONE));
-        match (previous, &self.front) {
-            (Some(previous), _) => self.neighbours[previous as usize].1 = index,
-            (None, None) => self.front = Some((key, (index, index))),
-            (None, Some(_)) => _ = self.others.insert(key, (index, index)),
-        }
-    }
-
-    #[inline(always)]
-    fn remove(&mut self, key: &Key, index: u32) {
-        let (previous, next) = self.neighbours[index as usize];
-        if (previous, next) == (NONE, NONE) {
-            if self.front.take_if(|(front, _)| front == key).is_none() {
-                self.others.remove(key);
-            }
-            return;
-        }
-        match previous {
-            NONE => self.ends(key).expect("the entry is queued").0 = next,
-            _ => self.neighbours[previous as usize].1 = next,
-        }
-        match next {
-            NONE => self.ends(key).expect("the entry is queued").1 = previous,
-            _ => self.neighbours[next as usize].0 = previous,
-        }
-    }
+#[derive(Clone, Copy)]
+struct Wish {
+    key: Key,
+    /// When it was posted.
+    order: u64,
 }
 
 /// Receives that wait for a message.
 #[derive(Default)]
 pub(super) struct Posted {
     lists: Lists,
+    wishes: Vec<Wish>,
     /// The shapes in use, and how many receives have each.
     shapes: Vec<(Shape, usize)>,
-    /// When each receive was posted.
-    order: Vec<u64>,
     clock: u64,
     /// A message that no receive takes. A stream of its like is then looked up once.
     miss: Option<(Peer, bool, u64)>,
@@ -153,15 +93,16 @@ impl Posted {
         }
         self.miss = None;
         self.clock += 1;
-        set(&mut self.order, index, self.clock);
-        self.lists.push(key, index);
+        set(&mut self.wishes, index, Wish { key, order: self.clock });
+        self.lists.push(self.lists.hash(key), index, |it| self.wishes[it as usize].key == key);
     }
 
     /// Removes and returns the oldest receive that takes the message.
     #[inline(always)]
     pub(super) fn take(&mut self, source: Peer, tag: Option<Tag>) -> Option<u32> {
-        let (index, position) = self.oldest(source, tag)?;
-        self.unlink(index, &self.shapes[position].0.key(source, tag)?, position);
+        let (index, hash, position) = self.oldest(source, tag)?;
+        self.unlink(index, hash, position);
+        self.miss = None;
         Some(index)
     }
 
@@ -171,6 +112,12 @@ impl Posted {
         self.shapes.is_empty() || self.miss == message || self.lacks(source, tag)
     }
 
+    /// Whether the latest message went past all of these to the line.
+    #[inline(always)]
+    pub(super) fn has_just_missed(&self) -> bool {
+        self.miss.is_some()
+    }
+
     #[inline(never)]
     fn lacks(&mut self, source: Peer, tag: Option<Tag>) -> bool {
         let lacks = self.oldest(source, tag).is_none();
@@ -178,58 +125,120 @@ impl Posted {
         lacks
     }
 
-    /// The oldest receive that takes the message, and the position of its shape.
+    /// The oldest receive that takes the message, its hash, and the position of its shape.
     #[inline(always)]
-    fn oldest(&mut self, source: Peer, tag: Option<Tag>) -> Option<(u32, usize)> {
-        let mut oldest: Option<(u32, usize)> = None;
+    fn oldest(&self, source: Peer, tag: Option<Tag>) -> Option<(u32, u32, usize)> {
+        let mut oldest: Option<(u32, u32, usize)> = None;
         for (position, (shape, _)) in self.shapes.iter().enumerate() {
-            if let Some(index) = shape.key(source, tag).and_then(|key| self.lists.first(&key))
-                && oldest.is_none_or(|(other, _)| self.order(index) < self.order(other))
+            if let Some(key) = shape.key(source, tag)
+                && let hash = self.lists.hash(key)
+                && let Some(index) =
+                    self.lists.first(hash, |it| self.wishes[it as usize].key == key)
+                && oldest.is_none_or(|(other, ..)| self.order(index) < self.order(other))
             {
-                oldest = Some((index, position));
+                oldest = Some((index, hash, position));
             }
         }
         oldest
     }
 
-    pub(super) fn remove(&mut self, index: u32, filter: Filter) {
-        let key = Key::of(filter);
+    pub(super) fn remove(&mut self, index: u32) {
+        let key = self.wishes[index as usize].key;
         let position = self.shapes.iter().position(|(shape, _)| *shape == key.shape);
-        self.unlink(index, &key, position.expect("a posted receive's shape is listed"));
+        let position = position.expect("a posted receive's shape is listed");
+        self.unlink(index, self.lists.hash(key), position);
     }
 
     #[inline]
     pub(super) fn order(&self, index: u32) -> u64 {
-        self.order[index as usize]
+        self.wishes[index as usize].order
     }
 
-    /// `position` is that of the key's shape.
+    /// `position` is that of the receive's shape.
     #[inline(always)]
-    fn unlink(&mut self, index: u32, key: &Key, position: usize) {
-        self.lists.remove(key, index);
+    fn unlink(&mut self, index: u32, hash: u32, position: usize) {
+        let key = |index: u32| &self.wishes[index as usize].key;
+        self.lists.remove(hash, index, |other| key(other) == key(index));
         self.shapes[position].1 -= 1;
         if self.shapes[position].1 == 0 {
             self.shapes.swap_remove(position);
         }
     }
+
+    /// Whether prefetching pays.
+    #[inline(always)]
+    pub(super) fn is_large(&self) -> bool {
+        self.lists.is_large()
+    }
+
+    /// Fetches what inserting a receive will touch.
+    #[inline(always)]
+    pub(super) fn expect_receive(&self, index: u32, filter: Filter) {
+        self.lists.prefetch(self.lists.hash(Key::of(filter)));
+        prefetch::element(&self.wishes, index);
+    }
+
+    /// Fetches the slots that a message will look at, and gives their hashes.
+    #[inline(always)]
+    pub(super) fn expect_message(&self, source: Peer, tag: Option<Tag>, mut each: impl FnMut(u32)) {
+        for key in self.shapes.iter().filter_map(|(shape, _)| shape.key(source, tag)) {
+            let hash = self.lists.hash(key);
+            self.lists.prefetch(hash);
+            each(hash);
+        }
+    }
+
+    /// Fetches the key of the receive that a hash points to. That is almost surely a match, but not surely.
+    #[inline(always)]
+    pub(super) fn guess(&self, hash: u32) -> Option<u32> {
+        self.lists.first(hash, |_| true).inspect(|&index| prefetch::element(&self.wishes, index))
+    }
 }
 
 #[derive(Clone, Copy)]
 struct Arrival {
+    /// Zero once it has left.
     order: u64,
     source: Peer,
     tag: Option<Tag>,
+    /// Its neighbours in the order of arrival.
+    older: u32,
+    newer: u32,
+}
+
+impl Arrival {
+    #[inline(always)]
+    fn key(&self, shape: Shape) -> Option<Key> {
+        shape.key(self.source, self.tag)
+    }
+}
+
+/// The messages that searches of one shape have passed over, by key. The rest are newer, and are not hashed.
+struct Index {
+    shape: Shape,
+    lists: Lists,
+    /// The order of the last message to be passed over.
+    through: u64,
+    /// The oldest of the rest.
+    next: u32,
 }
 
 /// Messages that wait for a receive.
-#[derive(Default)]
 pub(super) struct Unexpected {
-    arrivals: Vec<Option<Arrival>>,
+    arrivals: Vec<Arrival>,
+    oldest: u32,
+    newest: u32,
     count: usize,
     clock: u64,
-    /// The messages by key, for each shape that has been asked for, the latest first.
-    indexes: Vec<(Shape, Lists)>,
-    sorting: Vec<(u64, u32, Key)>,
+    /// One for each shape that has been asked for, the latest first.
+    indexes: Vec<Index>,
+}
+
+impl Default for Unexpected {
+    fn default() -> Self {
+        let (arrivals, indexes) = Default::default();
+        Self { arrivals, oldest: NONE, newest: NONE, count: 0, clock: 0, indexes }
+    }
 }
 
 impl Unexpected {
@@ -239,73 +248,108 @@ impl Unexpected {
 
     /// When a message arrived, unless it has been claimed.
     pub(super) fn order(&self, index: u32) -> Option<u64> {
-        self.arrivals[index as usize].map(|arrival| arrival.order)
+        Some(self.arrivals[index as usize].order).filter(|&order| order != 0)
     }
 
     pub(super) fn oldest(&self) -> Option<(Peer, Option<Tag>)> {
-        self.arrivals
-            .iter()
-            .flatten()
-            .min_by_key(|arrival| arrival.order)
-            .map(|it| (it.source, it.tag))
+        self.arrivals.get(self.oldest as usize).map(|it| (it.source, it.tag))
     }
 
     #[inline]
     pub(super) fn insert(&mut self, index: u32, source: Peer, tag: Option<Tag>) {
         self.clock += 1;
         self.count += 1;
-        if self.arrivals.len() <= index as usize {
-            self.arrivals.resize(index as usize + 1, None);
-        }
-        self.arrivals[index as usize] = Some(Arrival { order: self.clock, source, tag });
-        for (shape, lists) in &mut self.indexes {
-            if let Some(key) = shape.key(source, tag) {
-                lists.push(key, index);
-            }
+        let older = std::mem::replace(&mut self.newest, index);
+        let arrival = Arrival { order: self.clock, source, tag, older, newer: NONE };
+        set(&mut self.arrivals, index, arrival);
+        *self.arrivals.get_mut(older as usize).map_or(&mut self.oldest, |it| &mut it.newer) = index;
+        for it in self.indexes.iter_mut().filter(|it| it.next == NONE) {
+            it.next = index;
         }
     }
 
     /// The oldest message that passes `filter`.
     #[inline(always)]
-    pub(super) fn find(&mut self, filter: Filter) -> Option<u32> {
-        if self.count == 0 { None } else { self.search(filter) }
+    pub(super) fn find(&mut self, filter: Filter, likely: impl Fn(u32)) -> Option<u32> {
+        if self.count == 0 { None } else { self.search(filter, likely) }
     }
 
-    fn search(&mut self, filter: Filter) -> Option<u32> {
+    fn search(&mut self, filter: Filter, likely: impl Fn(u32)) -> Option<u32> {
         let key = Key::of(filter);
-        let position = self.indexes.iter().position(|(shape, _)| *shape == key.shape);
-        let position = position.unwrap_or_else(|| self.build_index(key.shape));
-        if position > 0 {
-            self.indexes[..=position].rotate_right(1);
+        if self.indexes.first().is_none_or(|index| index.shape != key.shape) {
+            self.turn_to(key.shape);
         }
-        self.indexes[0].1.first(&key)
+        let (Index { shape, lists, through, next }, arrivals) =
+            (&mut self.indexes[0], &self.arrivals);
+        let key_of = |index: u32| arrivals[index as usize].key(*shape);
+        if !lists.is_empty()
+            && let Some(index) = lists.first(lists.hash(key), |index| {
+                likely(index);
+                key_of(index) == Some(key)
+            })
+        {
+            return Some(index);
+        }
+        while let Some(arrival) = arrivals.get(*next as usize) {
+            match arrival.key(*shape) {
+                Some(passed) if passed == key => return Some(*next),
+                Some(passed) => {
+                    lists.push(lists.hash(passed), *next, |it| key_of(it) == Some(passed));
+                }
+                None => {}
+            }
+            (*through, *next) = (arrival.order, arrival.newer);
+        }
+        None
     }
 
+    /// Puts a shape's index first.
+    fn turn_to(&mut self, shape: Shape) {
+        let position = self.indexes.iter().position(|index| index.shape == shape);
+        let position = position.unwrap_or_else(|| {
+            let reused = if self.indexes.len() == INDEXES { self.indexes.pop() } else { None };
+            let mut lists = reused.map(|index| index.lists).unwrap_or_default();
+            lists.clear();
+            self.indexes.push(Index { shape, lists, through: 0, next: self.oldest });
+            self.indexes.len() - 1
+        });
+        self.indexes[..=position].rotate_right(1);
+    }
+
+    /// If it was the oldest, `likely` gets one that will soon be.
     #[inline]
-    pub(super) fn remove(&mut self, index: u32) {
-        let arrival = self.arrivals[index as usize].take().expect("the message is waiting");
-        self.count -= 1;
-        for (shape, lists) in &mut self.indexes {
-            if let Some(key) = shape.key(arrival.source, arrival.tag) {
-                lists.remove(&key, index);
+    pub(super) fn remove(&mut self, index: u32, likely: impl Fn(u32)) {
+        let arrival @ Arrival { order, older, newer, .. } = self.arrivals[index as usize];
+        assert!(order != 0, "the message is waiting");
+        for Index { shape, lists, through, next } in &mut self.indexes {
+            if *next == index {
+                *next = newer;
+            } else if order <= *through
+                && let Some(key) = arrival.key(*shape)
+            {
+                let has_key = |it: u32| self.arrivals[it as usize].key(*shape) == Some(key);
+                lists.remove(lists.hash(key), index, has_key);
             }
         }
-    }
-
-    #[cold]
-    fn build_index(&mut self, shape: Shape) -> usize {
-        let reused = if self.indexes.len() == INDEXES { self.indexes.pop() } else { None };
-        let mut lists = reused.map(|(_, lists)| lists).unwrap_or_default();
-        lists.front = None;
-        lists.others.clear();
-        self.sorting.extend((0..).zip(&self.arrivals).filter_map(|(index, arrival)| {
-            let Arrival { order, source, tag } = (*arrival)?;
-            Some((order, index, shape.key(source, tag)?))
-        }));
-        self.sorting.sort_unstable_by_key(|&(order, ..)| order);
-        self.sorting.drain(..).for_each(|(_, index, key)| lists.push(key, index));
-        self.indexes.push((shape, lists));
-        self.indexes.len() - 1
+        self.count -= 1;
+        self.arrivals[index as usize].order = 0;
+        *self.arrivals.get_mut(older as usize).map_or(&mut self.oldest, |it| &mut it.newer) = newer;
+        *self.arrivals.get_mut(newer as usize).map_or(&mut self.newest, |it| &mut it.older) = older;
+        if older == NONE
+            && let Some(following) = self.arrivals.get(newer as usize)
+            && let Some(after) = self.arrivals.get(following.newer as usize)
+        {
+            likely(following.newer);
+            if after.newer != NONE {
+                prefetch::element(&self.arrivals, after.newer);
+            }
+            if let Some(Index { shape, lists, .. }) = self.indexes.first()
+                && lists.is_large()
+                && let Some(key) = after.key(*shape)
+            {
+                lists.prefetch(lists.hash(key));
+            }
+        }
     }
 }
 
@@ -361,12 +405,12 @@ mod tests {
                 match step {
                     Step::Post(filter) | Step::Peek(filter) => {
                         let at = messages.iter().position(|&(_, source, tag)| passes(&filter, source, tag));
-                        prop_assert_eq!(unexpected.find(filter), at.map(|at| messages[at].0));
+                        prop_assert_eq!(unexpected.find(filter, drop), at.map(|at| messages[at].0));
                         match (step, at) {
                             (Step::Peek(_), _) => {}
                             (_, Some(at)) => {
                                 let (index, ..) = messages.remove(at);
-                                unexpected.remove(index);
+                                unexpected.remove(index, drop);
                                 message_ids.remove(index);
                             }
                             (_, None) => {
@@ -389,12 +433,13 @@ mod tests {
                     }
                     Step::Cancel(_) if receives.is_empty() => {}
                     Step::Cancel(choice) => {
-                        let (index, filter) = receives.remove(choice % receives.len());
-                        posted.remove(index, filter);
+                        let (index, _) = receives.remove(choice % receives.len());
+                        posted.remove(index);
                         receive_ids.remove(index);
                     }
                 }
                 prop_assert_eq!(unexpected.len(), messages.len());
+                prop_assert_eq!(unexpected.oldest(), messages.first().map(|&(_, source, tag)| (source, tag)));
             }
         }
     }

@@ -16,6 +16,7 @@ mod express;
 mod fence;
 mod line;
 mod link;
+mod lists;
 mod loss;
 mod mapped;
 mod matching;
@@ -33,6 +34,7 @@ mod watch;
 mod windows;
 mod wire;
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
@@ -79,8 +81,8 @@ pub(crate) struct Protocol {
     pub(crate) events: Events,
     watch: watch::Watch,
     tx_depth: usize,
-    /// Names operations and handles.
-    serial: u32,
+    /// Its low half names operations and handles.
+    serials: u64,
     /// Counts polls and submits. A link that has sent in this round is busy.
     round: u32,
     /// Whether this poll has found anything.
@@ -114,6 +116,8 @@ pub(crate) struct Protocol {
     receives: Slab<receive::Receive>,
     held: Slab<receive::Held>,
     line: Fifo<line::Lined>,
+    /// Until `serials` reaches this, the line is known to be in the order of age.
+    line_sorted_until: Cell<u64>,
     posted: matching::Posted,
     unexpected: matching::Unexpected,
     store: store::Store,
@@ -139,8 +143,7 @@ impl Protocol {
             tx: Queue::tx(depth(usize::from(index) < settings.tx_contexts, settings.tx_depth)),
             rx: Queue::rx(depth(settings.has_rx_half(index), settings.rx_depth)),
             // Far from other contexts' serials, so that their requests and handles are refused.
-            serial: ((shared.address.incarnation >> 32) as u32)
-                .wrapping_add(u32::from(index) << 22),
+            serials: (shared.address.incarnation >> 32) + (u64::from(index) << 22),
             round: 1,
             tx_depth: settings.tx_depth,
             events: Events::default(),
@@ -167,6 +170,7 @@ impl Protocol {
             receives: Slab::default(),
             held: Slab::default(),
             line: Fifo::default(),
+            line_sorted_until: Cell::new(0),
             posted: matching::Posted::default(),
             unexpected: matching::Unexpected::default(),
             store: store::Store::new(settings.holding_budget),
@@ -200,8 +204,14 @@ impl Protocol {
 
     #[inline]
     fn next_serial(&mut self) -> u32 {
-        self.serial = self.serial.wrapping_add(1);
-        self.serial
+        self.serials += 1;
+        self.serial()
+    }
+
+    /// The last serial given out.
+    #[inline(always)]
+    fn serial(&self) -> u32 {
+        self.serials as u32
     }
 
     /// The poll loop. Returns whether it found anything.
@@ -284,6 +294,9 @@ impl Protocol {
 
     #[inline(never)]
     pub(crate) fn on_frames(&mut self, id: LinkId, bytes: &[u8]) -> Option<usize> {
+        if self.posted.is_large() && !self.posted.has_just_missed() {
+            self.foresee(id, bytes);
+        }
         frame::split_all(
             bytes,
             #[inline(always)]

@@ -399,7 +399,7 @@ impl Protocol {
 
     pub(super) fn sort_by_age(&self, ops: &mut [u32]) {
         ops.sort_by_key(|&index| {
-            std::cmp::Reverse(self.serial.wrapping_sub(self.ops[index].serial))
+            std::cmp::Reverse(self.serial().wrapping_sub(self.ops[index].serial))
         });
     }
 }

@@ -1,6 +1,6 @@
 //! Receives, and the messages that arrive before them.
 
-use weftline_transport::{LinkId, Remote};
+use weftline_transport::{LinkId, Remote, copy_short};
 
 use super::link::Reply;
 use super::wire::{Frame, Header};
@@ -51,7 +51,12 @@ pub(super) struct Receive {
     pub(super) stage: Stage,
 }
 
+/// The most bytes that fit in a held message's record, which saves a cache miss.
+const INLINE: usize = 32;
+
 enum Body {
+    /// With its envelope's length. No send awaits the match.
+    Inline([u8; INLINE]),
     /// With the name of a send that awaits the match.
     Whole(Vec<u8>, Option<u64>),
     Announced(Announced),
@@ -108,17 +113,22 @@ impl Protocol {
         Ok(Request::new(RX | index, serial))
     }
 
+    #[inline(always)]
+    fn find_held(&mut self, filter: Filter) -> Option<u32> {
+        self.unexpected.find(filter, |likely| self.held.prefetch(likely))
+    }
+
     /// The filter with its source's identity, and the oldest held message that it takes.
     #[inline(always)]
     fn look_for(&mut self, wanted: Wanted) -> Result<(Filter, Option<u32>)> {
         match wanted {
             Wanted::Filter(filter @ Filter { source: None, .. }) => {
-                Ok((filter, self.unexpected.find(filter)))
+                Ok((filter, self.find_held(filter)))
             }
             Wanted::Filter(filter @ Filter { source: Some(peer), .. }) => {
                 let (identity, reachable) = self.source(peer);
                 let filter = filter.source(identity);
-                match self.unexpected.find(filter) {
+                match self.find_held(filter) {
                     None => reachable.map(|()| (filter, None)),
                     held => Ok((filter, held)),
                 }
@@ -141,7 +151,7 @@ impl Protocol {
     pub(crate) fn claim(&mut self, filter: Filter) -> Result<Option<Claim>> {
         self.rx.check_present()?;
         let Some(index) = self.look_for(Wanted::Filter(filter))?.1 else { return Ok(None) };
-        self.unexpected.remove(index);
+        self.unexpected.remove(index, |likely| self.held.prefetch(likely));
         let serial = self.next_serial();
         let held = &mut self.held[index];
         held.claim = Some(serial);
@@ -218,7 +228,13 @@ impl Protocol {
         let matched = self.take_posted(envelope.source.peer, header.tag);
         let filled = matched.map(|index| self.fill(index, envelope, bytes));
         if matched.is_none() {
-            let body = Body::Whole(self.store.copy(bytes), receipt);
+            let body = if bytes.len() <= INLINE && receipt.is_none() {
+                let mut inline = [0; INLINE];
+                copy_short(&mut inline[..bytes.len()], bytes);
+                Body::Inline(inline)
+            } else {
+                Body::Whole(self.store.copy(bytes), receipt)
+            };
             self.hold(id, envelope, body);
         }
         self.charge(id, credit::cost(bytes.len()), matched.is_none());
@@ -263,10 +279,11 @@ impl Protocol {
     fn deliver_held(&mut self, receive: u32, index: u32) -> Option<LinkId> {
         let Held { envelope, body, link, claim, .. } = self.held.remove(index);
         if claim.is_none() {
-            self.unexpected.remove(index);
+            self.unexpected.remove(index, |likely| self.held.prefetch(likely));
         }
         self.discharge(link, credit::cost(envelope.len));
         match body {
+            Body::Inline(bytes) => _ = self.fill(receive, envelope, &bytes[..envelope.len]),
             Body::Whole(bytes, receipt) => {
                 let failed = !self.fill(receive, envelope, &bytes);
                 self.store.recycle(bytes);
@@ -349,7 +366,7 @@ impl Protocol {
         });
         let mut posted: Vec<_> = posted.collect();
         posted.sort_by_key(|&(index, _)| self.posted.order(index));
-        posted.iter().for_each(|&(index, filter)| self.posted.remove(index, filter));
+        posted.iter().for_each(|&(index, _)| self.posted.remove(index));
         posted
     }
 
@@ -361,7 +378,7 @@ impl Protocol {
                 filter.source = Some(identity);
                 self.receives[index].stage = Stage::Posted(filter);
             }
-            match self.unexpected.find(filter) {
+            match self.find_held(filter) {
                 Some(held) => _ = self.deliver_held(index, held),
                 None => self.posted.insert(index, filter),
             }
@@ -370,7 +387,7 @@ impl Protocol {
 
     /// Fails the receives that name a peer, but for those posted after the serial `until`.
     pub(super) fn fail_receives_from(&mut self, peer: Peer, until: u32, error: &Error) {
-        let now = self.serial;
+        let now = self.serial();
         let is_older = |serial: u32| now.wrapping_sub(serial) >= now.wrapping_sub(until);
         for (index, _) in
             self.withdraw(|filter, serial| filter.source == Some(peer) && is_older(serial))

@@ -109,7 +109,7 @@ impl Protocol {
     }
 
     pub(crate) fn report_state(&self) -> Report {
-        let since = |serial: u32| self.serial.wrapping_sub(serial);
+        let since = |serial: u32| self.serial().wrapping_sub(serial);
         let ops = self.ops.iter().filter(|(_, op)| !op.reported).map(|(at, _)| self.outline_op(at));
         let ops = ops.chain(self.outline_others().into_iter().map(|(_, outline)| outline));
         let ops = ops.map(|outline| ((outline.age, since(outline.request.serial())), outline));
