@@ -3,10 +3,13 @@
 //! Traffic that comes in the order of its receives then hashes nothing. Every receive in the matcher is
 //! older than every one in line. One in line has its index in the slab of receives, but no entry there.
 
+use std::cell::Cell;
+
 use weftline_transport::{LinkId, frame};
 
 use super::receive::{ENDED, RX, Receive, Stage};
 use super::{PlainMessage, Protocol};
+use crate::fifo::Fifo;
 use crate::{Buffer, Filter, Peer, Request, Tag, prefetch};
 
 /// It bounds the hashing that one message can cause. No receive is hashed twice.
@@ -46,6 +49,27 @@ impl Lined {
             source: self.source,
         }
     }
+}
+
+/// Finds a request by bisection. `now` counts the serials given out.
+fn place_in(
+    line: &Fifo<Lined>,
+    request: Request,
+    now: u64,
+    sorted_until: &Cell<u64>,
+) -> Option<usize> {
+    let age = |request: Request| (now as u32).wrapping_sub(request.serial());
+    let is_it = |lined: &Lined| lined.request == request;
+    // The line is in the order of age, unless an age has wrapped. None can before the greatest does.
+    if now >= sorted_until.get() {
+        if !line.iter().is_sorted_by(|one, next| age(one.request) > age(next.request)) {
+            return line.iter().position(is_it);
+        }
+        let greatest = line.front().map_or(0, |it| age(it.request));
+        sorted_until.set(now + u64::from(u32::MAX - greatest));
+    }
+    let position = line.partition_point(|it| age(it.request) > age(request));
+    line.get(position).is_some_and(is_it).then_some(position)
 }
 
 impl Protocol {
@@ -150,18 +174,7 @@ impl Protocol {
 
     pub(super) fn place_in_line(&self, request: Request) -> Option<usize> {
         (RX..ENDED).contains(&request.index()).then_some(())?;
-        let age = |request: Request| self.serial().wrapping_sub(request.serial());
-        let is_it = |lined: &Lined| lined.request == request;
-        // The line is in the order of age, unless an age has wrapped. None can before the greatest does.
-        if self.serials >= self.line_sorted_until.get() {
-            if !self.line.iter().is_sorted_by(|one, next| age(one.request) > age(next.request)) {
-                return self.line.iter().position(is_it);
-            }
-            let greatest = self.line.front().map_or(0, |it| age(it.request));
-            self.line_sorted_until.set(self.serials + u64::from(u32::MAX - greatest));
-        }
-        let position = self.line.partition_point(|it| age(it.request) > age(request));
-        self.line.get(position).is_some_and(is_it).then_some(position)
+        place_in(&self.line, request, self.serials, &self.line_sorted_until)
     }
 
     /// Takes a posted receive out of the line or the matcher. Returns its filter, if it was posted.
@@ -178,5 +191,38 @@ impl Protocol {
         let Stage::Posted(filter) = self.receive_of(request)?.stage else { return None };
         self.posted.remove(request.index() - RX);
         Some(filter)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_receive_is_found_in_line_however_often_the_serials_have_wrapped() {
+        let (mut line, sorted_until, mut now) = (Fifo::default(), Cell::new(0), 0);
+        let gaps = [1, 7, 1 << 31, 3, (1 << 31) - 12, 1, 1, 1 << 32, 5, 3 << 31, 2, 2, 2, 2, 2];
+        for (index, gap) in (RX..).zip(gaps) {
+            now += gap;
+            let (request, buffer) = (Request::new(index, now as u32), vec![].into());
+            let (source, tagged) = (None, false);
+            line.push(Lined {
+                tag: 0,
+                ignore: 0,
+                source,
+                tagged,
+                request,
+                born: 0,
+                user: 0,
+                buffer,
+            });
+            if line.len() > 6 {
+                let gone = line.pop().unwrap().request;
+                assert_eq!(place_in(&line, gone, now, &sorted_until), None);
+            }
+            for (position, lined) in line.iter().enumerate() {
+                assert_eq!(place_in(&line, lined.request, now, &sorted_until), Some(position));
+            }
+        }
     }
 }

@@ -266,6 +266,18 @@ impl Unexpected {
         for it in self.indexes.iter_mut().filter(|it| it.next == NONE) {
             it.next = index;
         }
+        self.expect_hashing(&arrival);
+    }
+
+    /// Fetches a message's slot in the latest index, if that is large.
+    #[inline(always)]
+    fn expect_hashing(&self, arrival: &Arrival) {
+        if let Some(Index { shape, lists, .. }) = self.indexes.first()
+            && lists.is_large()
+            && let Some(key) = arrival.key(*shape)
+        {
+            lists.prefetch(lists.hash(key));
+        }
     }
 
     /// The oldest message that passes `filter`.
@@ -284,6 +296,7 @@ impl Unexpected {
         let key_of = |index: u32| arrivals[index as usize].key(*shape);
         if !lists.is_empty()
             && let Some(index) = lists.first(lists.hash(key), |index| {
+                prefetch::element(arrivals, index);
                 likely(index);
                 key_of(index) == Some(key)
             })
@@ -343,12 +356,7 @@ impl Unexpected {
             if after.newer != NONE {
                 prefetch::element(&self.arrivals, after.newer);
             }
-            if let Some(Index { shape, lists, .. }) = self.indexes.first()
-                && lists.is_large()
-                && let Some(key) = after.key(*shape)
-            {
-                lists.prefetch(lists.hash(key));
-            }
+            self.expect_hashing(after);
         }
     }
 }

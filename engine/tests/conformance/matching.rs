@@ -16,6 +16,7 @@ suite! {
         a_claimed_message_is_hidden_from_other_receives,
         a_claim_is_received_only_once,
         a_cancelled_receive_returns_its_buffer_and_takes_nothing,
+        cancelling_deep_in_a_backlog_leaves_the_rest_in_order,
         only_an_unmatched_receive_can_be_cancelled,
         a_wait_that_times_out_reports_the_unmatched_messages,
     ],
@@ -215,6 +216,22 @@ fn a_cancelled_receive_returns_its_buffer_and_takes_nothing(fabric: Fabric) {
     let done = pair.outcome(B, first);
     assert_eq!((done.result.unwrap_err().kind(), done.user), (ErrorKind::Cancelled, 3));
     assert_eq!(done.buffer.unwrap().into_vec(), [7; 4]);
+}
+
+fn cancelling_deep_in_a_backlog_leaves_the_rest_in_order(fabric: Fabric) {
+    let mut pair = Pair::new(fabric);
+    let receives: Vec<_> = (0..1400).map(|n| pair.recv(Tag(n % 600), 8)).collect();
+    for n in [700, 1399, 701, 101] {
+        assert!(pair.b.cancel(receives[n]));
+        assert!(!pair.b.cancel(receives[n]));
+    }
+    let takers = [100, 1300, 1301, 199, 799, 102, 702, 1302];
+    for n in takers {
+        pair.a.inject(pair.to_b, &[n as u8]).tag(Tag(n as u64 % 600)).post().unwrap();
+    }
+    for n in takers {
+        assert_eq!(pair.finish(B, receives[n]).data(), [n as u8]);
+    }
 }
 
 fn only_an_unmatched_receive_can_be_cancelled(fabric: Fabric) {
