@@ -209,7 +209,7 @@ impl<N: Network> Control<N> {
                     self.say(incarnation, &Message::Probe(offer));
                     theirs.iter().for_each(|theirs| self.on_probe(incarnation, theirs));
                 }
-                Err(error) => self.give_up_on_verbs(incarnation, error.to_string()),
+                Err(error) => self.fail_probe(incarnation, &error),
             }
         }
     }
@@ -241,7 +241,7 @@ impl<N: Network> Control<N> {
                         self.probing.insert(incarnation);
                         self.say(incarnation, &Message::ProbeConnected);
                     }
-                    Err(error) => self.give_up_on_verbs(incarnation, error.to_string()),
+                    Err(error) => self.fail_probe(incarnation, &error),
                 }
             }
             _ => {}
@@ -256,7 +256,7 @@ impl<N: Network> Control<N> {
         };
         (trial.sent, trial.deadline) = (true, deadline);
         if let Err(error) = trial.probe.send() {
-            self.give_up_on_verbs(incarnation, error.to_string());
+            self.fail_probe(incarnation, &error);
         }
     }
 
@@ -293,11 +293,13 @@ impl<N: Network> Control<N> {
                     );
                     self.give_up_on_verbs(incarnation, reason);
                 }
-                Err(error) => {
-                    self.give_up_on_verbs(incarnation, format!("an RDMA probe failed: {error}"))
-                }
+                Err(error) => self.fail_probe(incarnation, &error),
             }
         }
+    }
+
+    fn fail_probe(&mut self, incarnation: u64, error: &impl std::fmt::Display) {
+        self.give_up_on_verbs(incarnation, format!("an RDMA probe failed: {error}"));
     }
 
     fn give_up_on_verbs(&mut self, incarnation: u64, reason: String) {

@@ -309,22 +309,32 @@ mod guest {
     #[test]
     #[ignore = "needs the guest: scripts/test runs it there"]
     fn an_rdma_path_that_drops_everything_loses_the_link_and_tcp_stands_in_until_it_is_back() {
-        lose_the_rdma_path(Fabric::Verbs);
+        lose_the_rdma_path(Fabric::Verbs, false);
+    }
+
+    #[test]
+    #[ignore = "needs the guest: scripts/test runs it there"]
+    fn tcp_stands_in_for_an_rdma_path_on_which_no_neighbour_can_be_found() {
+        lose_the_rdma_path(Fabric::Verbs, true);
     }
 
     #[test]
     #[ignore = "needs the guest: scripts/test runs it there"]
     fn an_rdma_path_that_drops_everything_loses_the_link_and_tcp_stands_in_for_ud() {
-        lose_the_rdma_path(Fabric::VerbsUd);
+        lose_the_rdma_path(Fabric::VerbsUd, false);
     }
 
-    fn lose_the_rdma_path(fabric: Fabric) {
+    /// A probe that knows its neighbour gets no answer. One that does not cannot even connect.
+    fn lose_the_rdma_path(fabric: Fabric, forget_neighbours: bool) {
         // Connecting a queue pair over a dead path can hold up the heartbeats for a second or more.
         let [a, b] = [A, B].map(|side| fabric.mixed(side).timeout(2 * fabric.short_timeout()));
         let mut pair = Pair::open(a, b).linked();
         let cut = Change::lose_packets(&["veth0", "veth1"]);
         assert_only_the_link_is_lost(fabric, &mut pair, send_one);
-        crate::recovery::assert_falls_back(&mut pair, "RDMA");
+        if forget_neighbours {
+            shell("ip neigh flush dev veth0 && ip neigh flush dev veth1");
+        }
+        crate::recovery::assert_falls_back(&mut pair, "an RDMA probe");
         drop(cut);
         crate::recovery::assert_returns_to_verbs(&mut pair);
     }
