@@ -488,6 +488,10 @@ impl Sink for Courier<'_> {
         self.protocol.on_frames(link, bytes)
     }
 
+    fn should_yield(&mut self) -> bool {
+        self.protocol.should_yield()
+    }
+
     #[inline]
     fn notified(&mut self, link: LinkId, word: u32, len: usize) {
         self.protocol.on_notified(link, word, len);

@@ -27,10 +27,11 @@ const KINDS: &[(u8, &str)] = &[
     (16, "klxINb"),
     (17, "kn"),
     (18, ""),
+    (19, "b"),
 ];
 
 /// The kinds that may come at any time.
-const UNASKED: &[u8] = &[1, 3, 7, 8, 9, 12, 14, 15, 16, 17];
+const UNASKED: &[u8] = &[1, 3, 7, 8, 9, 12, 14, 15, 16, 17, 19];
 
 /// An operation, and kinds that may answer it. Out of turn, most of them just end the link.
 const EXCHANGES: &[(Work, &[u8])] = &[
@@ -38,6 +39,8 @@ const EXCHANGES: &[(Work, &[u8])] = &[
     (Work::Recv, &[14]),
     (Work::Recv, &[3]),
     (Work::Recv, &[3, 5]),
+    (Work::Recv, &[3, 19, 19, 19]),
+    (Work::Recv, &[3, 19, 5]),
     (Work::Send, &[2]),
     (Work::Send, &[6]),
     (Work::Send, &[4, 6]),

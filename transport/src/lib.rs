@@ -134,6 +134,12 @@ pub trait Sink {
     /// The work posted with `token` is over. Unless it was done, the link is closing.
     fn finished(&mut self, token: u32, outcome: Outcome);
 
+    /// Whether bulk data should move in short steps, because short traffic shares the context. Ask once a
+    /// poll that has any to move.
+    fn should_yield(&mut self) -> bool {
+        false
+    }
+
     /// The link needs its second connection, for pushes and pulls.
     fn needs_bulk_lane(&mut self, link: LinkId);
 

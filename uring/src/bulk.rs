@@ -8,9 +8,13 @@ use std::os::fd::RawFd;
 
 use weftline_transport::{Outcome, Segment, Work};
 
-/// The most transfers, and bytes, that one system call moves. The bytes bound a poll's length.
+/// The most transfers that one system call moves.
 const MAX_PIECES: usize = 32;
-const MAX_BYTES: usize = 1 << 20;
+
+/// The most bytes that one system call moves. Long calls have more bandwidth, and keep the thread longer.
+pub(crate) fn stride(yields: bool) -> usize {
+    if yields { 60 << 10 } else { 1 << 20 }
+}
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Direction {
@@ -42,9 +46,14 @@ impl Transfers {
     }
 
     /// Makes one non-blocking call.
-    pub(crate) fn advance(&mut self, socket: RawFd, direction: Direction) -> io::Result<()> {
+    pub(crate) fn advance(
+        &mut self,
+        socket: RawFd,
+        direction: Direction,
+        stride: usize,
+    ) -> io::Result<()> {
         let mut pieces = [libc::iovec { iov_base: std::ptr::null_mut(), iov_len: 0 }; MAX_PIECES];
-        let (mut count, mut budget) = (0, MAX_BYTES);
+        let (mut count, mut budget) = (0, stride);
         for (segment, _) in self.queue.iter().skip(self.finished).take(MAX_PIECES) {
             let len = segment.len.min(budget);
             pieces[count] = libc::iovec { iov_base: segment.start.cast(), iov_len: len };

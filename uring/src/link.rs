@@ -124,7 +124,7 @@ impl Link {
         }
     }
 
-    pub(crate) fn move_bulk(&mut self, direction: Direction, ring: &mut Requests) {
+    pub(crate) fn move_bulk(&mut self, direction: Direction, stride: usize, ring: &mut Requests) {
         let (transfers, events, request) = match direction {
             Direction::Out => (&mut self.pushes, libc::POLLOUT, PUSHABLE),
             Direction::In => (&mut self.pulls, libc::POLLIN, PULLABLE),
@@ -133,7 +133,7 @@ impl Link {
             return;
         }
         let Some(socket) = self.bulk.as_ref().map(Socket::as_raw_fd) else { return };
-        match transfers.advance(socket, direction) {
+        match transfers.advance(socket, direction, stride) {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) if error.kind() == io::ErrorKind::WouldBlock && self.ending.is_none() => {
@@ -210,11 +210,12 @@ impl Link {
         &mut self,
         ring: &mut Requests,
         chunks: &mut Chunks,
+        stride: usize,
         sink: &mut impl Sink,
     ) -> bool {
         self.send_frames(ring, chunks);
-        self.move_bulk(Direction::In, ring);
-        self.move_bulk(Direction::Out, ring);
+        self.move_bulk(Direction::In, stride, ring);
+        self.move_bulk(Direction::Out, stride, ring);
         for token in self.pulls.take_finished().chain(self.pushes.take_finished()) {
             sink.finished(token, Outcome::Done);
         }

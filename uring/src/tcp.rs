@@ -4,7 +4,7 @@ use std::net::TcpStream;
 
 use weftline_transport::{Action, Flow, LinkId, Reach, Sink, Transport, Work};
 
-use crate::bulk::Direction;
+use crate::bulk::{self, Direction};
 use crate::link::{self, Link};
 use crate::outbox::Chunks;
 use crate::ring::{Event, Ring};
@@ -36,6 +36,7 @@ pub struct Tcp {
     count: usize,
     chunks: Chunks,
     latest: Latest,
+    stride: usize,
 }
 
 impl Tcp {
@@ -50,6 +51,7 @@ impl Tcp {
             count: 0,
             chunks: Chunks::new(),
             latest: Latest::default(),
+            stride: bulk::stride(false),
         })
     }
 
@@ -87,11 +89,12 @@ impl Tcp {
     }
 
     fn work(&mut self, sink: &mut impl Sink) {
+        self.stride = bulk::stride(sink.should_yield());
         self.busy.retain(|&id| {
             let slot = &mut self.links[id as usize];
             let link = slot.as_mut().expect("a listed link exists");
-            link.listed =
-                link.work(&mut self.ring.requests, &mut self.chunks, sink) && !link.is_over();
+            link.listed = link.work(&mut self.ring.requests, &mut self.chunks, self.stride, sink)
+                && !link.is_over();
             let listed = link.listed;
             if let Some(link) = slot.take_if(|link| link.is_over()) {
                 self.count -= 1;
@@ -164,7 +167,7 @@ impl Transport for Tcp {
     fn submit(&mut self, link: LinkId) {
         if let Some(Some(link)) = self.links.get_mut(link as usize) {
             link.send_frames(&mut self.ring.requests, &mut self.chunks);
-            link.move_bulk(Direction::Out, &mut self.ring.requests);
+            link.move_bulk(Direction::Out, self.stride, &mut self.ring.requests);
         }
     }
 

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use smallvec::SmallVec;
 use weftline_transport::frame::COUNT_START;
 
+use super::ahead::Filling;
 use super::credit::Account;
 use super::disconnect::Closing;
 use super::fence::{Mark, Share};
@@ -111,6 +112,9 @@ pub(super) struct Link {
     pub(super) unacknowledged: Numbered,
     pub(super) replies: Lazy<VecDeque<Reply>>,
     pub(super) intakes: Lazy<VecDeque<Intake>>,
+    pub(super) filling: Option<Filling>,
+    /// The last message that the peer pulled had found its receive posted.
+    pub(super) matches_promptly: bool,
     /// The peer's bulk accesses that are with the transport.
     pub(super) serving: u32,
     pub(super) landings: Lazy<VecDeque<Landing>>,
@@ -169,6 +173,8 @@ impl Link {
             in_transit: Lazy::default(),
             replies: Lazy::default(),
             intakes: Lazy::default(),
+            filling: None,
+            matches_promptly: true,
             serving: 0,
             pinged: false,
             nic_atomics: false,

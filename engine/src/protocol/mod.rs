@@ -4,6 +4,7 @@
 //! send; what it then owes a peer waits on the link, and [`outgoing`] sends it.
 
 mod access;
+mod ahead;
 mod attach;
 #[cfg(feature = "sim")]
 mod audit;
@@ -89,6 +90,8 @@ pub(crate) struct Protocol {
     active: bool,
     /// Whether this poll has found something that should be answered before it returns.
     urgent: bool,
+    /// For how many more steps bulk transfers yield, since short traffic has been arriving.
+    yielding: u8,
     /// The level of operations that name none.
     pub(crate) level: Level,
 
@@ -151,6 +154,7 @@ impl Protocol {
             disconnects: Vec::new(),
             active: false,
             urgent: false,
+            yielding: 0,
             level: settings.level,
             links: Slab::default(),
             named: HashMap::default(),
@@ -340,8 +344,14 @@ impl Protocol {
         self.hurry(id);
     }
 
+    pub(crate) fn should_yield(&mut self) -> bool {
+        self.yielding = self.yielding.saturating_sub(1);
+        self.yielding > 0
+    }
+
     #[inline(always)]
     fn handle(&mut self, id: LinkId, frame: Frame, payload: &[u8]) -> Result<(), Violation> {
+        const SHORT: u64 = crate::EAGER_LIMIT as u64;
         if let Frame::Message { ack: true, .. }
         | Frame::Write { ack: true, .. }
         | Frame::Atomic { ack: true, .. }
@@ -351,15 +361,26 @@ impl Protocol {
             self.links[id].ack_wanted = true;
             self.list(id);
         }
+        if let Frame::Message { .. }
+        | Frame::Write { .. }
+        | Frame::Atomic { .. }
+        | Frame::ReadData { .. }
+        | Frame::Read { len: ..=SHORT, .. } = frame
+        {
+            self.yielding = u8::MAX;
+        }
         match frame {
             Frame::Message { header, receipt, .. } => {
                 self.on_message(id, header, receipt, payload)?
             }
             Frame::Ack { frames, credit } => self.on_ack(id, frames, credit),
-            Frame::Announce { header, op, len, source } => {
-                self.on_announce(id, header, op, len, source)?
+            Frame::Announce { header, op, len, source, ahead } => {
+                self.on_announce(id, header, receive::Announced { op, source }, len, ahead)?
             }
-            Frame::Pull { op, receive, len } => self.on_pull(id, op, receive, len)?,
+            Frame::Part => self.on_part(id, payload)?,
+            Frame::Pull { op, receive, len, prompt } => {
+                self.on_pull(id, op, receive, len, prompt)?
+            }
             Frame::Payload { receive } => self.on_payload(id, receive)?,
             Frame::Done { op, failed } => self.on_done(id, op, failed)?,
             Frame::Write { place, note, .. } => self.on_write(id, place, note, payload)?,

@@ -251,20 +251,24 @@ impl Protocol {
         &mut self,
         id: LinkId,
         header: Header,
-        op: u64,
+        message: Announced,
         len: u64,
-        source: Remote,
+        ahead: bool,
     ) -> Result<(), Violation> {
         let len = usize::try_from(len).ok().filter(|&len| len > EAGER_LIMIT);
         let envelope =
             self.admit_arrival(id, header, len.ok_or("an announcement of a short message")?)?;
-        let message = Announced { op, source };
         let matched = self.take_posted(envelope.source.peer, header.tag);
         match matched {
-            Some(index) => self.begin_fetch(index, id, envelope, message),
+            Some(index) => self.match_announced(index, id, envelope, message),
             None => self.hold(id, envelope, Body::Announced(message)),
         }
         self.charge(id, credit::cost(envelope.len), matched.is_none());
+        if ahead {
+            self.expect_parts(id, matched, envelope.len)?;
+        } else if let Some(index) = matched {
+            self.begin_fetch(index, true);
+        }
         self.check_owed(id)
     }
 
@@ -296,7 +300,8 @@ impl Protocol {
             }
             Body::Announced(message) => {
                 let id = link.expect("an announcement is marked lost with its link");
-                self.begin_fetch(receive, id, envelope, message);
+                self.match_announced(receive, id, envelope, message);
+                self.begin_fetch(receive, false);
                 return link.filter(|_| !self.links[id].is_ending());
             }
             Body::Lost(error) => self.fail_receive(receive, error, Some(envelope)),

@@ -1,7 +1,7 @@
 //! Long messages: announced, matched, and then moved straight into the receive's buffer.
 //!
 //! On a native link the receiver reads the bytes. Elsewhere it asks for them with `Pull`, and they
-//! come over the bulk stream. Either way its `Done` ends the send.
+//! come over the bulk stream, unless they were sent ahead. Either way its `Done` ends the send.
 
 use weftline_transport::{Action, LinkId, Remote};
 
@@ -24,18 +24,21 @@ impl Protocol {
     ) -> Step {
         let op = &mut self.ops[index];
         let link = &mut self.links[op.link];
-        let frame =
-            Frame::Announce { header, op: name(index, op.serial), len: op.len as u64, source };
+        let (len, ahead) = (op.len as u64, link.should_send_ahead(op));
+        let frame = Frame::Announce { header, op: name(index, op.serial), len, source, ahead };
         if link.write(wires, frame, 0, false).is_none() {
             return Step::NoRoom;
         }
         op.awaits = Awaits::Match;
         op.mark_frame(link);
+        if ahead {
+            self.send_parts(wires, index);
+        }
         Step::Taken
     }
 
     /// A receive has matched an announced message.
-    pub(super) fn begin_fetch(
+    pub(super) fn match_announced(
         &mut self,
         index: u32,
         link: LinkId,
@@ -44,10 +47,20 @@ impl Protocol {
     ) {
         let (born, receive) = (self.stamp(), &mut self.receives[index]);
         receive.born = born;
+        receive.stage = Stage::Fetching { link, envelope, message, asked: false };
+    }
+
+    /// Goes for a matched message's bytes. `prompt` means that it matched on arrival.
+    pub(super) fn begin_fetch(&mut self, index: u32, prompt: bool) {
+        let receive = &mut self.receives[index];
+        let Stage::Fetching { link, envelope, message, ref mut asked } = receive.stage else {
+            unreachable!("only a matched receive is fetched");
+        };
         let len = envelope.len.min(receive.payload.len()) as u64;
         let native = self.links[link].wire.is_native();
-        receive.stage = Stage::Fetching { link, envelope, message, asked: !native };
-        let pull = Frame::Pull { op: message.op, receive: name(index, receive.serial), len };
+        *asked = !native;
+        let pull =
+            Frame::Pull { op: message.op, receive: name(index, receive.serial), len, prompt };
         // Once the bytes have been asked for, they must be taken.
         if let Err(error) = if native { Ok(()) } else { receive.payload.stage(false) } {
             self.refuse_fetch(index, error);
@@ -66,6 +79,7 @@ impl Protocol {
         op: u64,
         receive: u64,
         len: u64,
+        prompt: bool,
     ) -> Result<(), Violation> {
         let index = self.named_op(id, op, &[Awaits::Match])?;
         let op = &mut self.ops[index];
@@ -73,6 +87,7 @@ impl Protocol {
             return Err("a pull that does not fit the message");
         }
         op.awaits = Awaits::Reply;
+        self.links[id].matches_promptly = prompt;
         self.owe(id, Reply::Push { op: index, receive, len: len as usize });
         Ok(())
     }
@@ -131,14 +146,14 @@ impl Protocol {
         }
     }
 
-    fn refuse_fetch(&mut self, index: u32, error: Error) {
+    pub(super) fn refuse_fetch(&mut self, index: u32, error: Error) {
         if let Stage::Fetching { link, envelope, message, .. } = self.receives[index].stage {
             self.owe(link, Reply::Frame(Frame::Done { op: message.op, failed: true }));
             self.fail_receive(index, error, Some(envelope));
         }
     }
 
-    fn finish_fetch(&mut self, index: u32) {
+    pub(super) fn finish_fetch(&mut self, index: u32) {
         let receive = &self.receives[index];
         if let Stage::Fetching { link, envelope, message, .. } = receive.stage {
             let landed = receive.payload.land(envelope.len.min(receive.payload.len()));

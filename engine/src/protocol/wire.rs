@@ -11,8 +11,7 @@ const IMMEDIATE: u8 = 0x40;
 /// The same two bits, on an access.
 const NOTED: u8 = 0x20;
 const FETCHES: u8 = 0x40;
-/// It asks for an acknowledgement. On `Done` it reports a failure, on `Revoke` a close, and on
-/// `Close` that the sender has drained.
+/// It asks for an acknowledgement, or is the one `bool` of a frame that cannot.
 const FLAG: u8 = 0x80;
 const KIND: u8 = 0x1f;
 
@@ -34,6 +33,7 @@ const PING: u8 = 15;
 const ATOMIC: u8 = 16;
 const NOTIFY: u8 = 17;
 const CLOSE: u8 = 18;
+const PART: u8 = 19;
 
 /// The first byte of a note has its `Touch` in the low two bits, and then these.
 const HAS_COUNTER: u8 = 4;
@@ -90,18 +90,23 @@ pub(super) enum Frame {
         frames: u32,
         credit: u32,
     },
-    /// A long message. On a native link it can be read from `source`.
+    /// A long message. On a native link it can be read from `source`. If it is sent `ahead`, its
+    /// parts follow.
     Announce {
         header: Header,
         op: u64,
         len: u64,
         source: Remote,
+        ahead: bool,
     },
-    /// Asks for the first `len` bytes of an announced message.
+    /// The next bytes of a message that is sent ahead follow. With none, the rest will not come.
+    Part,
+    /// Asks for the first `len` bytes of an announced message, which if `prompt` matched on arrival.
     Pull {
         op: u64,
         receive: u64,
         len: u64,
+        prompt: bool,
     },
     /// They are next in the bulk stream.
     Payload {
@@ -311,12 +316,15 @@ impl Frame {
             Self::Ack { frames, credit } => {
                 words(ACK, &[u64::from(credit) << 32 | u64::from(frames)])
             }
-            Self::Announce { header, op, len, source } => {
-                header.emit(ANNOUNCE, &mut put);
+            Self::Announce { header, op, len, source, ahead } => {
+                header.emit(ANNOUNCE | flag(ahead), &mut put);
                 [op, len, source.address].iter().for_each(|word| put(&word.to_le_bytes()));
                 put(&source.key.to_le_bytes());
             }
-            Self::Pull { op, receive, len } => words(PULL, &[op, receive, len]),
+            Self::Part => words(PART, &[]),
+            Self::Pull { op, receive, len, prompt } => {
+                words(PULL | flag(prompt), &[op, receive, len])
+            }
             Self::Payload { receive } => words(PAYLOAD, &[receive]),
             Self::Done { op, failed } => words(DONE | flag(failed), &[op]),
             Self::Write { place, ack, note } => {
@@ -394,8 +402,10 @@ impl Frame {
                 op: word(b)?,
                 len: word(b)?,
                 source: Remote { address: word(b)?, key: half(b)? },
+                ahead: flag,
             },
-            PULL => Self::Pull { op: word(b)?, receive: word(b)?, len: word(b)? },
+            PART => Self::Part,
+            PULL => Self::Pull { op: word(b)?, receive: word(b)?, len: word(b)?, prompt: flag },
             PAYLOAD => Self::Payload { receive: word(b)? },
             DONE => Self::Done { op: word(b)?, failed: flag },
             WRITE_BULK => {
@@ -424,7 +434,11 @@ impl Frame {
         };
         let carries = matches!(
             frame,
-            Self::Message { .. } | Self::Write { .. } | Self::ReadData { .. } | Self::Atomic { .. }
+            Self::Message { .. }
+                | Self::Part
+                | Self::Write { .. }
+                | Self::ReadData { .. }
+                | Self::Atomic { .. }
         );
         (carries || bytes.is_empty()).then_some((frame, bytes))
     }

@@ -10,6 +10,7 @@ suite! {
         every_size_arrives_exactly_from_shared_buffers,
         every_size_can_arrive_before_its_receive,
         order_holds_across_sizes,
+        middling_messages_are_whole_whether_their_receives_are_early_or_late,
         order_holds_among_unexpected_messages,
         a_long_stream_keeps_its_order,
         immediate_data_has_64_bits_at_every_size,
@@ -23,7 +24,10 @@ suite! {
         a_buffer_from_another_endpoints_pool_works,
         a_reply_goes_to_the_source,
     ],
-    on_sockets: [a_message_over_2_gib_arrives_exactly],
+    on_sockets: [
+        a_message_over_2_gib_arrives_exactly,
+        a_middling_message_reaches_a_posted_receive_though_its_sender_stops_polling,
+    ],
 }
 
 /// Zero, one, and either side of the inline sizes, the MTUs, the eager limit and larger steps.
@@ -327,4 +331,35 @@ fn a_reply_goes_to_the_source(fabric: Fabric) {
     all[2].inject(source, b"pong").post().unwrap();
     assert_eq!(all.finish(1, answer).data(), b"pong");
     assert!(all[0].cancel(decoy));
+}
+
+fn middling_messages_are_whole_whether_their_receives_are_early_or_late(fabric: Fabric) {
+    let mut pair = Pair::new(fabric).linked();
+    let lengths = [EAGER_LIMIT + 1, 16 * KIB, 16 * KIB, 16 * KIB, 16 * KIB, 64 * KIB];
+    // Each burst is more than a ring takes, so that room runs out in the middle of a message.
+    for (round, early) in [true, false, false, true, true].into_iter().enumerate() {
+        let post = |pair: &mut Pair| lengths.map(|len| pair.recv(Tag(1), len));
+        let posted = early.then(|| post(&mut pair));
+        let sends = lengths.map(|len| pair.send(Tag(1), pattern(round + len, len)));
+        if !early {
+            pair.arrival(Tag(1));
+        }
+        let receives = posted.unwrap_or_else(|| post(&mut pair));
+        for ((send, receive), len) in sends.into_iter().zip(receives).zip(lengths) {
+            assert_bytes(pair.finish(B, receive).data(), &pattern(round + len, len));
+            pair.finish(A, send);
+        }
+    }
+}
+
+fn a_middling_message_reaches_a_posted_receive_though_its_sender_stops_polling(fabric: Fabric) {
+    let mut pair = Pair::new(fabric).linked();
+    pair.assert_carries(8);
+    pair.a.poll();
+    let receive = pair.recv(Tag(1), 20 * KIB);
+    let send = pair.send(Tag(1), pattern(1, 20 * KIB));
+    pair.a.submit();
+    let done = pair.b.until_some("it arrives", |b| b.take_request(receive));
+    assert_bytes(done.data(), &pattern(1, 20 * KIB));
+    pair.finish(A, send);
 }
