@@ -13,6 +13,7 @@ suite! {
         tcp_stands_in_for_a_dead_rdma_path_until_it_is_back,
         a_fatal_queue_pair_loses_its_link_and_the_next_is_on_verbs,
         a_fatal_queue_pair_between_links_harms_none,
+        a_late_event_about_an_old_failure_harms_no_link,
         a_device_that_fails_is_an_event_and_tcp_stands_in,
     ],
 }
@@ -140,6 +141,14 @@ fn a_fatal_queue_pair_between_links_harms_none(fabric: Fabric) {
     [A, B].into_iter().for_each(|side| network.fail_queue_pairs(side));
     pair.doze_for(MOMENT);
     assert_next_link_is_on_verbs(fabric, &mut pair);
+    assert!(pair.a.take_event().or(pair.b.take_event()).is_none());
+}
+
+fn a_late_event_about_an_old_failure_harms_no_link(fabric: Fabric) {
+    let (mut pair, network) = linked_by_verbs(fabric);
+    network.repeat_drained_event(A);
+    pair.doze_for(MOMENT);
+    pair.assert_carries(LONG);
     assert!(pair.a.take_event().or(pair.b.take_event()).is_none());
 }
 

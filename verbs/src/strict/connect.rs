@@ -14,6 +14,20 @@ const TO_RTR: u32 =
     QP_AV | QP_PATH_MTU | QP_DEST_QPN | QP_RQ_PSN | QP_MAX_DEST_RD_ATOMIC | QP_MIN_RNR_TIMER;
 const TO_RTS: u32 = QP_SQ_PSN | QP_TIMEOUT | QP_RETRY_CNT | QP_RNR_RETRY | QP_MAX_QP_RD_ATOMIC;
 
+/// It gives only the state, which is all that may be asked for.
+pub(super) extern "C" fn query_qp(
+    qp: &Object<sys::Qp>,
+    attr: &mut QpAttr,
+    mask: u32,
+    _: &mut QpInitAttr,
+) -> c_int {
+    qp.call("query_qp", |state| {
+        require!(mask == QP_STATE, "only a queue pair's state is modelled");
+        attr.qp_state = state.pairs.get(qp.id)?.attr.qp_state;
+        Ok(())
+    })
+}
+
 pub(super) extern "C" fn modify_qp(qp: &Object<sys::Qp>, new: &QpAttr, mask: u32) -> c_int {
     qp.call("modify_qp", |state| {
         let pair = state.pairs.get(qp.id)?;

@@ -147,6 +147,17 @@ impl Network {
         }
     }
 
+    /// Says of each datagram queue pair of a device that it has been drained, as Soft-RoCE may long after
+    /// one has been reset.
+    pub fn repeat_drained_event(self, device: usize) {
+        let mut state = self.lock();
+        let pairs = state.pairs.iter().filter(|(_, it)| it.device == device && it.is_datagram);
+        for (context, element) in pairs.map(|(_, it)| (it.context, it.element)).collect::<Vec<_>>()
+        {
+            state.raise(context, sys::EVENT_QP_LAST_WQE_REACHED, element);
+        }
+    }
+
     /// Silences a device, with a fatal event.
     pub fn fail_device(self, device: usize) {
         self.set_silent(device, true);

@@ -153,6 +153,7 @@ pub(super) fn library() -> Library {
         ibv_destroy_srq: entry!(queues::destroy_srq),
         ibv_create_qp: entry!(queues::create_qp),
         ibv_modify_qp: entry!(connect::modify_qp),
+        ibv_query_qp: entry!(connect::query_qp),
         ibv_destroy_qp: entry!(queues::destroy_qp),
         ibv_create_ah: entry!(datagrams::create_ah),
         ibv_destroy_ah: entry!(datagrams::destroy_ah),

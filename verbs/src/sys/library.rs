@@ -69,6 +69,7 @@ table! {
         ibv_destroy_srq: fn(*mut Srq) -> c_int;
         ibv_create_qp: fn(*mut Pd, *mut QpInitAttr) -> *mut Qp;
         ibv_modify_qp: fn(*mut Qp, *mut QpAttr, c_int) -> c_int;
+        ibv_query_qp: fn(*mut Qp, *mut QpAttr, c_int, *mut QpInitAttr) -> c_int;
         ibv_destroy_qp: fn(*mut Qp) -> c_int;
         ibv_create_ah: fn(*mut Pd, *mut AhAttr) -> *mut Ah;
         ibv_destroy_ah: fn(*mut Ah) -> c_int;

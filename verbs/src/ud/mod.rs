@@ -58,8 +58,6 @@ pub struct Ud {
     failed_restarts: u32,
     receives: usize,
     completions: usize,
-    /// Whether the event that ends the last drain may still come.
-    event_is_late: bool,
     batch: [sys::Wc; COMPLETIONS_A_POLL],
     pair: Pair,
     sends: ManuallyDrop<Sends>,
@@ -104,7 +102,6 @@ impl Ud {
             failed_restarts: 0,
             receives,
             completions,
-            event_is_late: false,
             batch: [sys::Wc::default(); COMPLETIONS_A_POLL],
             pair: Pair::new(Queues::new(device, completions, receives)?, depth, key)?,
             sends: ManuallyDrop::new(Sends::new(depth, receives)),
@@ -216,13 +213,14 @@ impl Ud {
             .any(|_| self.complete(COMPLETIONS_A_POLL, &mut |_, _, _| {}));
     }
 
+    /// An event may be about a failure that is over: it can be late, and Soft-RoCE repeats it.
     #[cold]
     fn note_event(&mut self) {
         let signals = &self.pair.signals;
         signals.failed.store(false, Ordering::Release);
-        if self.event_is_late && signals.last_receive.swap(false, Ordering::AcqRel) {
-            self.event_is_late = false;
-        } else {
+        let flushed = signals.last_receive.swap(false, Ordering::AcqRel);
+        if !self.pair.is_working() {
+            signals.last_receive.fetch_or(flushed, Ordering::AcqRel);
             self.fail("the queue pair failed".into());
         }
     }
@@ -243,7 +241,6 @@ impl Ud {
                 let flushed = self.pair.signals.last_receive.load(Ordering::Acquire);
                 if flushed || since.elapsed() > DRAIN_LIMIT {
                     *since = Instant::now();
-                    self.event_is_late = !flushed;
                     self.failed_restarts = self.failed_restarts.saturating_add(1);
                     self.restart().map_err(|error| error.to_string())?;
                     self.failed_restarts = 0;

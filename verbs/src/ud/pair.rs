@@ -47,6 +47,15 @@ impl Pair {
             .map_err(device.handle.failed("start a datagram queue pair"))
     }
 
+    /// Whether the driver says that it can send and receive.
+    pub(super) fn is_working(&self) -> bool {
+        let (mut attr, mut made_with) = Default::default();
+        let query = self.queues.device.library().ibv_query_qp;
+        // SAFETY: as in `enter`.
+        let code = unsafe { query(self.raw, &mut attr, sys::QP_STATE as _, &mut made_with) };
+        code == 0 && attr.qp_state == sys::QPS_RTS
+    }
+
     /// Returns whether the queue pair is gone, after which the NIC touches no memory for it.
     pub(super) fn destroy(&mut self) -> bool {
         let destroy = self.queues.device.library().ibv_destroy_qp;
