@@ -14,6 +14,8 @@ use crate::source::Span;
 const MOST_POLLS_WAITING: u8 = 16;
 /// What a poll's budget counts one frame as, in bytes of bulk data.
 const BYTES_A_FRAME: usize = 4096;
+/// The bytes of a span that a poll copies while short traffic shares the context.
+const YIELDING_LEN: u32 = 32 * 1024;
 
 /// Where a record is copied before it is parsed.
 pub(crate) type Scratch = [u8; LONGEST_RECORD];
@@ -22,6 +24,8 @@ pub(crate) type Scratch = [u8; LONGEST_RECORD];
 pub(crate) struct Incoming {
     pub(crate) reader: Reader,
     pulls: VecDeque<Work>,
+    /// The bytes of the next record's span that earlier polls have copied.
+    copied: u32,
     polls_waiting: u8,
     /// Why no more bulk data, or nothing more at all, can be taken.
     pub(crate) fault: Option<String>,
@@ -48,7 +52,7 @@ impl Incoming {
         None
     }
 
-    /// Takes the next record, unless it must wait. Returns what it cost, in frames.
+    /// Takes the next record, or some of it. Returns what it cost, in frames, unless the link must now wait.
     #[inline(always)]
     pub(crate) fn take(
         &mut self,
@@ -99,7 +103,7 @@ impl Incoming {
         scratch: &mut Scratch,
         sink: &mut impl Sink,
     ) -> Option<usize> {
-        let span = match record.kind {
+        let whole = match record.kind {
             _ if record.len > LONGEST_RECORD => return self.garble("a record that is too long"),
             BYTES => None,
             SPAN => match Span::decode(self.copy_out(record, from, scratch)) {
@@ -108,6 +112,8 @@ impl Incoming {
             },
             kind => return self.garble(format_args!("a record of kind {kind}")),
         };
+        let yields = sink.should_yield();
+        let span = whole.map(|it| it.part(self.copied, if yields { YIELDING_LEN } else { it.len }));
         let len = span.map_or(record.len, |span| span.len as usize);
         // The frames behind bulk data that was lost are still good.
         if self.fault.is_none() {
@@ -143,13 +149,14 @@ impl Incoming {
                 self.pulls.pop_front();
             }
         }
-        self.polls_waiting = 0;
+        (self.polls_waiting, self.copied) = (0, self.copied + len as u32);
         match self.fault {
+            None if whole.is_some_and(|whole| self.copied < whole.len) => return None,
             None => self.reader.consume(&from.inbound, record),
-
             Some(_) => self.reader.skip(record),
         }
-        Some(1 + len / BYTES_A_FRAME)
+        self.copied = 0;
+        Some(1 + len / BYTES_A_FRAME).filter(|_| !(yields && span.is_some()))
     }
 
     pub(crate) fn fail(&mut self, sink: &mut impl Sink) {

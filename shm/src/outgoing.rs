@@ -18,7 +18,8 @@ pub(crate) const SPAN: u8 = 3;
 /// A record of frames is published at about this length, so that its reader can start on it.
 const GATHERED_LEN: usize = 1024 - HEADER_LEN;
 const BYTES_LEN: usize = 8192 - HEADER_LEN;
-/// Up to this, two copies through the ring cost less than one by a system call.
+/// Up to this, two copies through the ring cost less than one by a system call. The end of a longer
+/// message goes that way too, so that speed changes gradually with length.
 const LONGEST_COPIED: usize = 128 * 1024;
 /// A frame waits behind the copies that were asked for before it, so those are kept short and few.
 pub(crate) const LONGEST_SPAN: usize = 128 * 1024;
@@ -180,7 +181,11 @@ impl Outgoing {
         while let Some(&(Work { segment, token, .. }, place)) = self.pushes.front() {
             let by_span = place.is_some()
                 || (segment.len > LONGEST_COPIED && to.outbound.load(READS_PROCESS, Relaxed) != 0);
-            let len = segment.len.min(if by_span { LONGEST_SPAN } else { BYTES_LEN });
+            let len = match (by_span, place) {
+                (true, Some(_)) => segment.len.min(LONGEST_SPAN),
+                (true, None) => (segment.len - LONGEST_COPIED).min(LONGEST_SPAN),
+                (false, _) => segment.len.min(BYTES_LEN),
+            };
             let span = Span::new(segment.start, len, place).encode();
             let (kind, from, record_len) = match by_span {
                 true => (SPAN, span.as_ptr().cast(), SPAN_LEN),

@@ -27,6 +27,12 @@ impl Span {
         Self { address: start.addr() as u64, len: len as u32, descriptor, token, offset }
     }
 
+    /// At most `len` of its bytes, from `start` on.
+    pub(crate) fn part(self, start: u32, len: u32) -> Self {
+        let [address, offset] = [self.address, self.offset].map(|at| at.wrapping_add(start.into()));
+        Self { address, offset, len: self.len.saturating_sub(start).min(len), ..self }
+    }
+
     pub(crate) fn encode(self) -> [[u8; 8]; SPAN_LEN / 8] {
         let packed = u64::from(self.descriptor) << 32 | u64::from(self.len);
         [self.address, packed, self.token, self.offset].map(u64::to_le_bytes)

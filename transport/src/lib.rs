@@ -134,8 +134,8 @@ pub trait Sink {
     /// The work posted with `token` is over. Unless it was done, the link is closing.
     fn finished(&mut self, token: u32, outcome: Outcome);
 
-    /// Whether bulk data should move in short steps, because short traffic shares the context. Ask once a
-    /// poll that has any to move.
+    /// Whether bulk data should move in short steps, because short traffic shares the context. Ask before
+    /// each step.
     fn should_yield(&mut self) -> bool {
         false
     }

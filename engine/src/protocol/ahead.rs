@@ -17,9 +17,9 @@ use crate::wires::Wires;
 /// Past these lengths the copies in and out of frames cost more than the round trip.
 const LONGEST: usize = 64 << 10;
 const LONGEST_ON_SHM: usize = 16 << 10;
-/// A link with about this many bytes in flight hides the round trip anyway, and more of them among
-/// its frames would hold up short messages.
-const MOST_IN_FLIGHT: usize = 1 << 20;
+/// A stream hides the round trip, and the longer its messages the shorter it need be. So the length squared,
+/// times the messages in flight, may be at most this: 128 of 8 KiB, 32 of 16 KiB, or two of 64 KiB.
+const MOST_WEIGHT: u64 = 1 << 33;
 
 /// The receive that a link's next parts belong to.
 #[derive(Clone, Copy)]
@@ -37,7 +37,7 @@ impl Link {
             _ => LONGEST,
         };
         op.len <= longest
-            && op.len * self.live as usize <= MOST_IN_FLIGHT
+            && (op.len as u64).pow(2) * u64::from(self.live) <= MOST_WEIGHT
             && self.matches_promptly
             && self.replies.is_empty()
     }

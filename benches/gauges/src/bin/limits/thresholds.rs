@@ -21,8 +21,8 @@ const LAST: Tag = Tag(1);
 fn thresholds(transport: Transport) -> &'static [usize] {
     match transport {
         // A tagged message fills a ring's cache line at 45 bytes.
-        Transport::Shm => &[45, 56, EAGER_LIMIT, 128 << 10],
-        _ => &[EAGER_LIMIT],
+        Transport::Shm => &[45, 56, EAGER_LIMIT, 16 << 10, 128 << 10],
+        _ => &[EAGER_LIMIT, 32 << 10, 64 << 10],
     }
 }
 
