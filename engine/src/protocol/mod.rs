@@ -344,7 +344,9 @@ impl Protocol {
         self.hurry(id);
     }
 
+    /// A step of bulk data is about to be taken, so this poll is not an idle one.
     pub(crate) fn should_yield(&mut self) -> bool {
+        self.active = true;
         self.yielding = self.yielding.saturating_sub(1);
         self.yielding > 0
     }

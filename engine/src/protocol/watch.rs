@@ -110,7 +110,10 @@ impl Protocol {
 
     #[cold]
     fn on_tick(&mut self, wires: &mut Wires, now_ms: u64) {
-        self.watch.bonus = self.watch.bonus.wrapping_add(if self.active { 0 } else { IDLE_POLL });
+        if !self.active {
+            self.watch.bonus = self.watch.bonus.wrapping_add(IDLE_POLL);
+            self.yielding = 0;
+        }
         self.desk.polls.store(self.round.wrapping_add(self.watch.bonus), Relaxed);
         self.desk.unmatched.store(self.held.len(), Relaxed);
         let every_ms = self.timeout_ms() / SWEEPS_A_TIMEOUT;

@@ -10,6 +10,7 @@ suite! {
     on_strict_nics: [
         an_rdma_path_that_drops_everything_loses_the_link_though_the_nic_never_gives_up,
     ],
+    without_devices: [a_peer_that_seldom_polls_may_take_a_long_message_in_short_steps],
     sandboxed: [a_peer_that_is_cut_off_ends_every_wait_within_the_timeout],
     on_sockets: [
         data_sockets_that_drop_everything_lose_the_link_within_the_timeout,
@@ -280,6 +281,23 @@ fn a_peer_may_compute_past_the_timeout_with_every_buffer_full(fabric: Fabric) {
     assert_bytes(&contents(window.memory()), &pattern(1, len));
     pair.assert_carries(LONG);
     assert!(pair.a.take_event().or(pair.b.take_event()).is_none());
+}
+
+fn a_peer_that_seldom_polls_may_take_a_long_message_in_short_steps(fabric: Fabric) {
+    let mut pair = hasty_pair(fabric);
+    pair.assert_carries(LONG);
+    let mut buffer = pair.a.buffer(MIB).unwrap();
+    buffer.copy_from_slice(&pattern(1, MIB));
+    let receive = pair.recv(Tag(1), MIB);
+    // The short message makes the long one yield.
+    pair.a.inject(pair.to_b, b"short").post().unwrap();
+    let send = pair.send(Tag(1), buffer);
+    for _ in 0..10 {
+        pair.a.doze_for(fabric.short_timeout() * 3 / 10);
+        pair.b.poll();
+    }
+    assert_bytes(pair.finish(B, receive).data(), &pattern(1, MIB));
+    pair.finish(A, send);
 }
 
 mod guest {
