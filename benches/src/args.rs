@@ -280,7 +280,7 @@ impl Args {
     /// What the user has fixed of the RDMA device, port and GID.
     pub fn choice(&self) -> Choice {
         let (device, port, gid_index) = (self.ib_dev.clone(), self.ib_port, self.gid_index);
-        Choice { device, port, gid_index, near: None }
+        Choice { device, port, gid_index, ..Choice::default() }
     }
 
     /// What every pair of a mesh must reach.

@@ -48,6 +48,7 @@ pub struct Builder {
     #[cfg(feature = "sim")]
     host: Option<crate::sim::Host>,
     pub(crate) cores: Option<Vec<usize>>,
+    pub(crate) huge_pages: bool,
     pub(crate) level: Level,
     pub(crate) tx_depth: usize,
     pub(crate) rx_depth: usize,
@@ -73,6 +74,7 @@ impl Default for Builder {
             #[cfg(feature = "sim")]
             host: None,
             cores: None,
+            huge_pages: false,
             level: Level::default(),
             tx_depth: 1024,
             rx_depth: 1 << 17,
@@ -164,6 +166,59 @@ impl Builder {
         self
     }
 
+    /// The service level of every RDMA packet, from 0, the default, to 15.
+    pub fn service_level(mut self, level: u8) -> Self {
+        self.verbs.tuning.service_level = level;
+        self
+    }
+
+    /// The traffic class of every RDMA packet that has a routing header. On RoCE v2 it is the IP
+    /// header's DSCP, times four, plus ECN. The default is 0.
+    pub fn traffic_class(mut self, class: u8) -> Self {
+        self.verbs.tuning.traffic_class = class;
+        self
+    }
+
+    /// The partition key, by its place in the port's table. The default is 0.
+    pub fn partition_index(mut self, index: u16) -> Self {
+        self.verbs.tuning.partition_index = index;
+        self
+    }
+
+    /// How long the NIC waits for an acknowledgement on RC before it sends again, which it does six
+    /// times. It is rounded up to 4.096 µs times a power of two. The default is 268 ms.
+    pub fn retry_timeout(mut self, timeout: Duration) -> Self {
+        self.verbs.tuning.retry_timeout = timeout;
+        self
+    }
+
+    /// The most bytes in an RDMA packet: 256, 512, 1024, 2048 or 4096, and no more than the port's MTU,
+    /// which is the default. A link uses the smaller of its two ends'.
+    pub fn mtu(mut self, bytes: u32) -> Self {
+        self.verbs.tuning.mtu = Some(bytes);
+        self
+    }
+
+    /// The most bytes, headers included, that go to the NIC inside a work request: 512 by default,
+    /// or less if the device allows less.
+    pub fn inline_limit(mut self, bytes: usize) -> Self {
+        self.verbs.tuning.inline_limit = bytes;
+        self
+    }
+
+    /// The most reads and atomics that an RC link has in the NIC at once: 128 by default, or fewer if
+    /// either device allows fewer.
+    pub fn outstanding_reads(mut self, count: u8) -> Self {
+        self.verbs.tuning.outstanding_reads = count;
+        self
+    }
+
+    /// Makes pools and allocated windows fail unless they get reserved huge pages. Peers on this host
+    /// cannot map those. By default large ones take huge pages where there are any.
+    pub fn require_huge_pages(self) -> Self {
+        Self { huge_pages: true, ..self }
+    }
+
     /// Uses `library` in place of the host's libibverbs.
     #[cfg(feature = "strict-nic")]
     #[doc(hidden)]
@@ -252,7 +307,7 @@ impl Builder {
         if self.job_key.as_ref().is_some_and(Vec::is_empty) {
             return Err(Error::invalid("the job key is empty; give one, or use admit_anyone"));
         }
-        Ok(())
+        self.verbs.tuning.check().map_err(Error::invalid)
     }
 }
 

@@ -8,6 +8,16 @@ use crate::cpu_list::format_cpu_list;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// Huge pages were required.
+    #[error(
+        "cannot put {len} bytes on 2 MiB huge pages: {cause}; reserve more with sysctl vm.nr_hugepages"
+    )]
+    HugePages {
+        /// The bytes that were asked for.
+        len: usize,
+        /// The kernel's answer.
+        cause: std::io::Error,
+    },
     /// The text is not a CPU list.
     #[error("{text:?} is not a CPU list: {reason}; write numbers and ranges, such as 0-3,8")]
     CpuList {

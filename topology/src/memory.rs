@@ -67,6 +67,13 @@ impl NodeMemory {
         Self::map_ordinary(len, span, node).map_err(|cause| Error::Allocate { len, cause })
     }
 
+    /// The same, but it fails unless the node has enough reserved huge pages.
+    pub fn on_huge_pages(len: usize, node: Option<usize>) -> Result<Self, Error> {
+        let span = len.max(1).checked_next_multiple_of(HUGE_PAGE_BYTES).unwrap_or(usize::MAX);
+        let map = map_reserved(span, node).map_err(|cause| Error::HugePages { len, cause })?;
+        Ok(Self { map, offset: 0, len, pages: PageKind::Huge })
+    }
+
     /// The same in an empty memfd, which other processes can then map. It has huge pages only where the
     /// host allows them for shared memory.
     pub fn in_file(file: &fs::File, len: usize, node: Option<usize>) -> Result<Self, Error> {

@@ -9,7 +9,7 @@ use crate::inventory::Handle;
 use crate::route::Class;
 use crate::sys::{self, Library};
 use crate::ud::AddressHandles;
-use crate::{Error, Port};
+use crate::{Error, Port, Tuning};
 
 /// What the user has fixed. The rest is chosen.
 #[derive(Clone, Debug, Default)]
@@ -22,6 +22,8 @@ pub struct Choice {
     pub gid_index: Option<u8>,
     /// A port that has this address is preferred.
     pub near: Option<IpAddr>,
+    /// The settings of its queue pairs.
+    pub tuning: Tuning,
 }
 
 impl Choice {
@@ -80,6 +82,7 @@ pub struct Device {
     pub(crate) pd: *mut sys::Pd,
     pub(crate) port: Port,
     pub(crate) gid_index: Option<u8>,
+    pub(crate) tuning: Tuning,
     /// Rises with each event that a context must look into.
     pub(crate) alarms: AtomicU32,
     /// Why nothing on the device works any more.
@@ -102,7 +105,9 @@ impl Device {
         for handle in &handles {
             ports.extend(handle.ports()?);
         }
-        let port = choice.choose(&ports)?.clone();
+        let (mut port, tuning) = (choice.choose(&ports)?.clone(), choice.tuning);
+        tuning.fit(&port)?;
+        port.mtu = tuning.mtu.unwrap_or(port.mtu);
         let handle = handles.into_iter().find(|handle| handle.name == port.device);
         let handle = handle.expect("the port came from one of the devices");
         if handle.limits.max_srq == 0 {
@@ -117,7 +122,7 @@ impl Device {
             .map_err(handle.failed("make a protection domain"))?;
         let (alarms, broken, address_handles) = Default::default();
         let gid_index = choice.gid_index;
-        Ok(Arc::new(Self { pd, port, gid_index, alarms, broken, address_handles, handle }))
+        Ok(Arc::new(Self { pd, port, gid_index, tuning, alarms, broken, address_handles, handle }))
     }
 
     /// The port, as it was when opened.
@@ -160,6 +165,7 @@ mod tests {
             gids,
             needs_grh: true,
             max_message_len: 1 << 30,
+            partitions: 1,
         };
         vec![
             port("down", false, vec![gid(3, RoceV2, "::ffff:10.0.0.1")]),

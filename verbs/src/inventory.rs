@@ -60,6 +60,8 @@ pub struct Port {
     pub gids: Vec<Gid>,
     pub(crate) needs_grh: bool,
     pub(crate) max_message_len: u32,
+    /// The length of its table of partition keys.
+    pub(crate) partitions: u16,
 }
 
 /// An open device, closed on drop.
@@ -163,6 +165,7 @@ impl Handle {
             gids: indices.filter_map(|index| self.gid(number, index, ethernet)).collect(),
             needs_grh: ethernet || attr.flags & sys::QPF_GRH_REQUIRED != 0,
             max_message_len: attr.max_msg_sz,
+            partitions: attr.pkey_tbl_len,
         })
     }
 

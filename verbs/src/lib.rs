@@ -8,6 +8,7 @@
 //! any peer whose [`UdOffer`] has been made into a [`UdAddress`]. A [`RawUd`] is one that needs no
 //! introductions: it sends to any [`UdPeer`], and says which one each datagram came from.
 
+pub mod bare;
 mod beacon;
 mod device;
 mod error;
@@ -22,6 +23,7 @@ mod route;
 #[cfg(any(test, feature = "strict-nic"))]
 pub mod strict;
 mod sys;
+mod tuning;
 mod ud;
 
 pub use device::{Choice, Device};
@@ -35,4 +37,5 @@ pub use rc::Rc;
 pub use region::{Access, Region};
 pub use route::{Paths, Route};
 pub use sys::Library;
+pub use tuning::Tuning;
 pub use ud::{RawUd, Ud, UdAddress, UdName, UdOffer, UdPeer};

@@ -12,8 +12,6 @@ use crate::queues::NewPair;
 use crate::{Error, Queues, Route, sys};
 
 const SEND_DEPTH: i32 = 256;
-/// 4.096 µs × 2^16 is about a quarter of a second.
-const ACK_TIMEOUT: u8 = 16;
 /// Seven means "for ever" to Soft-RoCE.
 const RETRIES: u8 = 6;
 /// For ever: credits make it rare, and liveness ends a wait on a dead peer.
@@ -68,7 +66,9 @@ impl QueuePair {
             gid: route.gid.raw,
             beacon: (queues.beacon.remote().address, queues.beacon.remote().key),
             reads_served: limits.max_qp_rd_atom.clamp(0, 128) as u8,
-            reads_issued: limits.max_qp_init_rd_atom.clamp(0, 128) as u8,
+            reads_issued: limits
+                .max_qp_init_rd_atom
+                .clamp(0, device.tuning.outstanding_reads.into()) as u8,
         };
         queues.pairs.fetch_add(1, Ordering::Relaxed);
         let queues = Arc::clone(queues);
@@ -86,6 +86,7 @@ impl QueuePair {
         let attr = sys::QpAttr {
             qp_state: sys::QPS_INIT,
             port_num: device.port.number,
+            pkey_index: device.tuning.partition_index,
             qp_access_flags: sys::ACCESS_REMOTE_READ | sys::ACCESS_REMOTE_WRITE | atomics,
             ..Default::default()
         };
@@ -111,12 +112,8 @@ impl QueuePair {
     pub fn connect(&mut self, peer: &Offer) -> Result<(), Error> {
         let route = self.route;
         self.beacon = Remote { address: peer.beacon.0, key: peer.beacon.1 };
-        let grh = sys::GlobalRoute {
-            dgid: sys::RawGid { raw: peer.gid },
-            sgid_index: route.gid.index,
-            hop_limit: 64,
-            ..Default::default()
-        };
+        let (tuning, port) = (self.queues.device.tuning, self.queues.device.port.number);
+        let gids = route.needs_grh.then_some((route.gid.index, peer.gid));
         let receive = sys::QpAttr {
             qp_state: sys::QPS_RTR,
             path_mtu: route.mtu.ilog2() - 7,
@@ -124,13 +121,7 @@ impl QueuePair {
             rq_psn: peer.first_psn & PSN_MASK,
             max_dest_rd_atomic: self.offer.reads_served.min(peer.reads_issued),
             min_rnr_timer: NOT_READY_DELAY,
-            ah_attr: sys::AhAttr {
-                grh: if route.needs_grh { grh } else { Default::default() },
-                is_global: route.needs_grh.into(),
-                dlid: route.remote_lid,
-                port_num: self.queues.device.port.number,
-                ..Default::default()
-            },
+            ah_attr: tuning.path(port, route.remote_lid, gids),
             ..Default::default()
         };
         let path = sys::QP_AV | sys::QP_PATH_MTU | sys::QP_DEST_QPN | sys::QP_RQ_PSN;
@@ -138,7 +129,7 @@ impl QueuePair {
         let send = sys::QpAttr {
             qp_state: sys::QPS_RTS,
             sq_psn: self.offer.first_psn,
-            timeout: ACK_TIMEOUT,
+            timeout: tuning.retry_exponent(),
             retry_cnt: RETRIES,
             rnr_retry: NOT_READY_RETRIES,
             max_rd_atomic: self.offer.reads_issued.min(peer.reads_served),

@@ -10,7 +10,7 @@ use crate::error::created;
 use crate::events::Signals;
 use crate::{Device, Error, sys};
 
-/// The largest inline size cannot be queried, so these are tried in turn.
+/// The largest inline size cannot be queried, so these are tried in turn after the limit.
 const INLINE_SIZES: [u32; 4] = [512, 256, 96, 0];
 
 /// A queue pair in the reset state. Its owner must keep `signals` until it has destroyed it.
@@ -109,9 +109,10 @@ impl Queues {
             created(unsafe { (self.device.library().ibv_create_qp)(self.pd, &mut init) })
                 .map(|raw| (raw, max_inline_data as usize))
         };
-        let (raw, inline_len) = INLINE_SIZES[1..]
-            .iter()
-            .fold(create(INLINE_SIZES[0]), |made, &size| made.or_else(|_| create(size)))?;
+        let most = self.device.tuning.inline_limit.min(1 << 16) as u32;
+        let smaller = INLINE_SIZES.into_iter().filter(|&size| size < most);
+        let (raw, inline_len) =
+            smaller.fold(create(most), |made, size| made.or_else(|_| create(size)))?;
         // SAFETY: it was just made.
         Ok(NewPair { raw, number: unsafe { (*raw).qp_num }, inline_len, signals })
     }

@@ -75,7 +75,7 @@ impl Device {
         Ok(Paths {
             gids: port.gids,
             lid: port.lid,
-            mtu: port.mtu,
+            mtu: port.mtu.min(self.tuning.mtu.unwrap_or(u32::MAX)),
             needs_grh: port.needs_grh,
             atomics: self.has_atomics(),
         })

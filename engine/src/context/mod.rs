@@ -104,7 +104,11 @@ impl Context {
     }
 
     fn sharing(&self, wanted: Sharing) -> Sharing {
-        if self.endpoint.shared().shm.is_ok() { wanted } else { Sharing::None }
+        match self.endpoint.shared() {
+            shared if shared.settings.huge_pages => Sharing::NoneOnHugePages,
+            shared if shared.shm.is_ok() => wanted,
+            _ => Sharing::None,
+        }
     }
 
     /// Makes one such buffer. It is slow, so keep the buffer.

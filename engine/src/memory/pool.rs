@@ -20,6 +20,8 @@ pub(crate) enum Sharing {
     None,
     Read,
     Write,
+    /// Nothing, since it must be on reserved huge pages.
+    NoneOnHugePages,
 }
 
 enum Backing {
@@ -29,6 +31,11 @@ enum Backing {
 
 impl Backing {
     fn new(len: usize, node: Option<usize>, sharing: Sharing) -> Result<Self> {
+        if sharing == Sharing::NoneOnHugePages {
+            return NodeMemory::on_huge_pages(len, node)
+                .map(Self::Private)
+                .map_err(Error::resources);
+        }
         match (sharing != Sharing::None)
             .then(|| Shared::allocate(len, node, sharing == Sharing::Write))
         {

@@ -108,19 +108,8 @@ unsafe impl Sync for AddressHandle {}
 
 impl AddressHandle {
     fn new(device: &Arc<Device>, path: Path) -> Result<Arc<Self>, Error> {
-        let grh = path.gids.map(|(sgid_index, _, raw)| sys::GlobalRoute {
-            dgid: sys::RawGid { raw },
-            sgid_index,
-            hop_limit: 64,
-            ..Default::default()
-        });
-        let mut attr = sys::AhAttr {
-            grh: grh.unwrap_or_default(),
-            is_global: grh.is_some().into(),
-            dlid: path.lid,
-            port_num: device.port.number,
-            ..Default::default()
-        };
+        let gids = path.gids.map(|(index, _, theirs)| (index, theirs));
+        let mut attr = device.tuning.path(device.port.number, path.lid, gids);
         // SAFETY: the domain is live.
         let raw = created(unsafe { (device.library().ibv_create_ah)(device.pd, &mut attr) })
             .map_err(device.handle.failed("make an address handle"))?;

@@ -35,8 +35,9 @@ impl Pair {
 
     pub(super) fn enter(&mut self, qp_state: u32) -> Result<(), Error> {
         let device = &self.queues.device;
-        let port_num = device.port.number;
-        let mut attr = sys::QpAttr { qp_state, port_num, qkey: self.key, ..Default::default() };
+        let (port_num, pkey_index) = (device.port.number, device.tuning.partition_index);
+        let mut attr =
+            sys::QpAttr { qp_state, port_num, pkey_index, qkey: self.key, ..Default::default() };
         let mask = match qp_state {
             sys::QPS_INIT => sys::QP_STATE | sys::QP_PKEY_INDEX | sys::QP_PORT | sys::QP_QKEY,
             sys::QPS_RTS => sys::QP_STATE | sys::QP_SQ_PSN,
