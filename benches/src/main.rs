@@ -15,12 +15,16 @@ mod launch;
 mod local;
 mod loops;
 mod manner;
+mod manual;
 mod measure;
 mod pattern;
+mod perftest;
 mod plan;
 mod ranks;
 mod report;
+mod results;
 mod session;
+mod survey;
 mod terminal;
 mod worker;
 
@@ -29,9 +33,17 @@ use std::process::ExitCode;
 use args::{Args, Mode};
 
 fn main() -> ExitCode {
-    if std::env::args_os().nth(1).is_some_and(|word| word == "run") {
-        return launch::main();
+    match std::env::args_os().nth(1).as_ref().and_then(|word| word.to_str()) {
+        Some("run") => launch::main(),
+        Some("info") => info::main(),
+        Some("survey") => survey::main(),
+        Some("plot" | "compare") => results::main(),
+        Some("completions" | "man") => manual::main(),
+        _ => test(),
     }
+}
+
+fn test() -> ExitCode {
     let (args, mode) = match Args::read() {
         Ok(parsed) => parsed,
         Err(complaint) => {

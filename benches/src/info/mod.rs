@@ -134,3 +134,16 @@ fn list(cpus: &[usize]) -> String {
     });
     if cpus.is_empty() { "none".into() } else { runs.collect::<Vec<_>>().join(",") }
 }
+
+pub fn main() -> std::process::ExitCode {
+    crate::test()
+}
+
+/// What a server says to `weft info HOST`.
+pub fn answer(
+    _args: &Args,
+    _question: serde_json::Value,
+    _local: std::net::SocketAddr,
+) -> Result<serde_json::Value> {
+    anyhow::bail!("this weft answers no questions; upgrade it")
+}

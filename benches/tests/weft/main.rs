@@ -3,15 +3,20 @@
 mod failures;
 mod guest;
 mod hosts;
+mod info;
 mod launch;
 mod manners;
+mod manual;
+mod perftest;
 mod persist;
 mod process;
 mod ranks;
 mod reports;
+mod results;
 mod runs;
 mod shm;
 mod soft_roce;
+mod survey;
 mod unreliable;
 mod usage;
 

@@ -1,0 +1,1 @@
+//! `weft plot` and `weft compare`.
