@@ -1,5 +1,6 @@
 //! `weft info`: what this host has, what a run would choose from it, and what is in the way.
 
+pub mod flags;
 mod obstacles;
 #[allow(unsafe_code)]
 mod probes;
@@ -14,6 +15,30 @@ use weftline_verbs::{GidKind, Library, Port};
 use crate::args::Args;
 use crate::plan::Wire;
 use crate::terminal;
+
+const EXAMPLES: &str = "Examples:
+  weft info                  this host, and what a run would choose from it
+  weft info --threads 4      where four contexts would go
+  weft info node1            check the path to node1, which runs weft serve";
+
+/// Draws this machine and names its obstacles, or checks the RDMA path to a host step by step.
+#[derive(Debug, clap::Parser)]
+#[command(name = "info", bin_name = "weft info", args_override_self = true, after_help = EXAMPLES)]
+struct Options {
+    #[command(flatten)]
+    flags: flags::Flags,
+    /// The transport that a run would require
+    #[arg(long, value_enum, default_value_t)]
+    transport: Wire,
+    /// How many contexts to place
+    #[arg(long, value_name = "COUNT", default_value_t = 1, conflicts_with = "host", value_parser = clap::value_parser!(u16).range(1..=weftline::MAX_CONTEXTS as i64))]
+    threads: u16,
+}
+
+/// The command line, for the man page and completions.
+pub fn command() -> clap::Command {
+    <Options as clap::CommandFactory>::command()
+}
 
 /// Prints it all. The choice heeds `-d`, `-i`, `-x`, `--transport`, `--io`, `--threads` and
 /// `--cores`.
