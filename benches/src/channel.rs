@@ -17,7 +17,7 @@ use crate::plan::{Plan, Wire};
 use crate::worker::{News, Note};
 
 const MAGIC: [u8; 4] = *b"weft";
-const VERSION: u32 = 5;
+const VERSION: u32 = 6;
 const MAX_MESSAGE_LEN: u32 = 1 << 18;
 /// The most characters of a peer's error that are shown.
 const MAX_ERROR_LEN: usize = 1000;
@@ -33,6 +33,10 @@ pub enum Message {
     Hello { plan: Plan, address: String },
     /// The server's answer: its endpoint, and the settings that it has after seeing the plan.
     Welcome { address: String, transport: Wire, timeout: Duration, recv_delay: Option<u64> },
+    /// In place of `Hello`: a question from `weft info HOST` or `weft survey HOST`.
+    Inquiry(serde_json::Value),
+    /// What the server says to that, before it goes back to waiting for a client.
+    Answer(serde_json::Value),
     /// Every thread has reached the next barrier, each with a note for its partner.
     Barrier(Vec<Note>),
     /// Some thread has made progress lately.

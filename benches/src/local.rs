@@ -83,7 +83,7 @@ pub fn serve_parent(args: &Args, test: &Test) -> ExitCode {
         listener.accept(None, args.timeout())
     };
     let channel = start().inspect_err(|error| _ = terminal::print(format_args!("{error:#}")));
-    match channel.and_then(|channel| session::run_server(channel, args, test, None)) {
+    match channel.and_then(|channel| session::run_server(channel, args, Some(test), None)) {
         Ok(()) => ExitCode::SUCCESS,
         Err(_) => ExitCode::FAILURE,
     }

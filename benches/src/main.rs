@@ -10,6 +10,8 @@
 mod args;
 mod channel;
 mod conductor;
+mod fabric;
+mod flow;
 mod info;
 mod launch;
 mod local;
@@ -33,6 +35,9 @@ use std::process::ExitCode;
 use args::{Args, Mode};
 
 fn main() -> ExitCode {
+    if args::linked_test().is_some() {
+        return test();
+    }
     match std::env::args_os().nth(1).as_ref().and_then(|word| word.to_str()) {
         Some("run") => launch::main(),
         Some("info") => info::main(),
@@ -56,6 +61,7 @@ fn test() -> ExitCode {
         Mode::Info => info::print(&args),
         Mode::Server(test) => session::serve(&args, test),
         Mode::Client(plan, host) => session::call(&args, &plan, &host),
+        Mode::Perftest(plan, host) => perftest::run(&args, &plan, host.as_deref()),
         Mode::Local(plan) => local::run(args, &plan),
         Mode::Rank(traffic, plan) => ranks::run(&args, traffic, &plan),
         Mode::Child(test) => return local::serve_parent(&args, test),

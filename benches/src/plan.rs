@@ -7,6 +7,8 @@ use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use weftline::{Io, Level, LinkKind, MAX_CONTEXTS, Transport};
 
+use crate::fabric::Fabric;
+use crate::flow::Flow;
 use crate::loops::{Operation, Test};
 use crate::manner::{Manner, spelling};
 use crate::measure::{Metric, Quota};
@@ -101,6 +103,13 @@ pub struct Plan {
     pub threads: usize,
     pub verify: bool,
     pub manner: Manner,
+    #[serde(default)]
+    pub flow: Flow,
+    #[serde(default)]
+    pub fabric: Fabric,
+    /// Whether the peer is a stock perftest.
+    #[serde(skip)]
+    pub perftest: bool,
     pub transport: Wire,
     pub connection: Option<Connection>,
     #[serde(default)]
@@ -124,6 +133,7 @@ pub struct Step {
     pub rx_depth: usize,
     pub verify: bool,
     pub manner: Manner,
+    pub flow: Flow,
 }
 
 /// The sizes of `-a`.
@@ -135,6 +145,11 @@ impl Plan {
     /// Checks that every parameter is in range and applies to the test, and fills in its manner.
     pub fn check(&self, test: &Test) -> Result<Manner> {
         self.check_ranges()?;
+        self.fabric.check()?;
+        self.flow.check(test)?;
+        if !self.perftest {
+            self.flow.check_own(self, test)?;
+        }
         let (name, manner) = (test.name, self.manner.settle(test)?);
         ensure!(
             self.tx_depth.is_none() || test.metric == Metric::Bandwidth,
@@ -265,6 +280,7 @@ impl Plan {
             rx_depth,
             verify: self.verify,
             manner,
+            flow: self.flow,
         }
     }
 }
@@ -299,6 +315,9 @@ mod tests {
             threads: 1,
             verify: false,
             manner: Manner::default(),
+            flow: Flow::default(),
+            fabric: Fabric::default(),
+            perftest: false,
             transport: Wire::Auto,
             connection: None,
             unreliable: false,

@@ -47,34 +47,61 @@ struct Agreement {
 }
 
 /// Serves one client, or with `--persist` one after another.
-pub fn serve(args: &Args, test: &Test) -> Result<()> {
+pub fn serve(args: &Args, test: Option<&Test>) -> Result<()> {
     check_requirements(args)?;
-    let output = Output::open(args.json_path())?;
+    let output = Output::of(args)?;
     let listener = Listener::bind(args.bind, args.port())?;
     let accept = |patience| {
         terminal::say(format_args!("waiting for a client on {}", listener.address()?));
-        listener.accept(patience, args.timeout())
+        loop {
+            match first_word(listener.accept(patience, args.timeout())?, args) {
+                Ok(None) => {}
+                Ok(Some(client)) => return Ok(client),
+                Err(error) if args.persist => terminal::say(format_args!("{error:#}")),
+                Err(error) => return Err(error),
+            }
+        }
     };
     if !args.persist {
-        let channel = accept(args.timeout)?;
+        let (channel, hello) = accept(args.timeout)?;
         drop(listener);
-        return run_server(channel, args, test, Some(output));
+        return run(channel, Some(output), |channel| welcome(channel, hello, args, test));
     }
     drop(output);
     loop {
-        let channel = accept(None)?;
-        let output = Output::open(args.json_path())?;
-        if let Err(error) = run_server(channel, args, test, Some(output)) {
+        let (channel, hello) = accept(None)?;
+        let output = Some(Output::of(args)?);
+        if let Err(error) = run(channel, output, |channel| welcome(channel, hello, args, test)) {
             terminal::say(format_args!("{error:#}"));
         }
     }
+}
+
+/// A client's first message, unless that was an inquiry, which is answered here.
+fn first_word(mut channel: Channel, args: &Args) -> Result<Option<(Channel, Message)>> {
+    let message = channel.receive(args.timeout());
+    let failed = |channel: &mut Channel, error: &anyhow::Error| {
+        channel.send(&Message::Failed(format!("{error:#}")));
+    };
+    let question = match message.inspect_err(|error| failed(&mut channel, error))? {
+        Message::Inquiry(question) => question,
+        other => return Ok(Some((channel, other))),
+    };
+    match channel.local_address().and_then(|local| crate::info::answer(args, question, local)) {
+        Ok(answer) => channel.send(&Message::Answer(answer)),
+        Err(error) => {
+            failed(&mut channel, &error);
+            tracing::warn!("cannot answer {}: {error:#}", channel.peer());
+        }
+    }
+    Ok(None)
 }
 
 /// Runs `plan` against the server on `host`.
 pub fn call(args: &Args, plan: &Plan, host: &str) -> Result<()> {
     check_requirements(args)?;
     let steps = plan.steps(host_memory()?)?;
-    let output = Output::open(args.json_path())?;
+    let output = Output::of(args)?;
     let channel = Channel::connect(host, args.port(), plan.timeout)?;
     run(channel, Some(output), |channel| propose(channel, args, plan.clone(), steps))
 }
@@ -83,10 +110,13 @@ pub fn call(args: &Args, plan: &Plan, host: &str) -> Result<()> {
 pub fn run_server(
     channel: Channel,
     args: &Args,
-    test: &Test,
+    test: Option<&Test>,
     output: Option<Output>,
 ) -> Result<()> {
-    run(channel, output, |channel| accept(channel, args, test))
+    run(channel, output, |channel| {
+        let hello = channel.receive(args.timeout())?;
+        welcome(channel, hello, args, test)
+    })
 }
 
 /// Fails at once, rather than when a peer turns up, if what is required cannot be had.
@@ -139,17 +169,23 @@ fn propose(
     }
 }
 
-fn accept(channel: &mut Channel, args: &Args, test: &Test) -> Result<Agreement> {
-    let Message::Hello { mut plan, address: peer_address } = channel.receive(args.timeout())?
-    else {
+fn welcome(
+    channel: &mut Channel,
+    hello: Message,
+    args: &Args,
+    test: Option<&Test>,
+) -> Result<Agreement> {
+    let Message::Hello { mut plan, address: peer_address } = hello else {
         return Err(channel.out_of_turn());
     };
-    ensure!(
-        plan.test == test.name,
-        "the server runs {} and the client {:.40}; name the same test on both sides",
-        test.name,
-        plan.test
-    );
+    if let Some(Test { name, .. }) = test {
+        ensure!(
+            plan.test == *name,
+            "the server runs {name} and the client {:.40}; name the same test on both sides",
+            plan.test
+        );
+    }
+    plan.fabric = args.fabric.or(plan.fabric);
     let recv_delay = plan.manner.recv_delay.or(args.manner.recv_delay);
     plan.manner.recv_delay = recv_delay;
     match (args.transport.required(), plan.transport.required()) {
@@ -190,6 +226,10 @@ fn open_endpoint(
 /// The engine's settings that follow from the flags, but for where to listen and to pin.
 pub fn settings(args: &Args, plan: &Plan) -> Builder {
     let mut builder = Endpoint::builder().contexts(plan.threads).timeout(plan.timeout);
+    builder = plan.fabric.apply(builder);
+    if args.use_hugepages {
+        builder = builder.require_huge_pages();
+    }
     if let Some(depth) = plan.tx_depth {
         // The queue must never be the limit, even with a control message in it.
         let flushes = if plan.manner.flushes() { depth } else { 0 };

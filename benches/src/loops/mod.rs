@@ -100,6 +100,11 @@ impl Test {
         matches!(self.operation, Operation::Send | Operation::Tag)
     }
 
+    /// Whether perftest has it too.
+    pub fn is_perftests(&self) -> bool {
+        !matches!(self.operation, Operation::Tag | Operation::Notify)
+    }
+
     pub fn named(name: &str) -> Option<&'static Self> {
         TESTS.iter().find(|test| test.name == name)
     }

@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::plan::Step;
+
 pub use bandwidth::{Bandwidth, Meter};
 pub use latency::{Latency, Samples};
 
@@ -71,6 +73,20 @@ pub struct Row {
     pub loss: Option<Loss>,
     pub tx_depth: usize,
     pub rx_depth: usize,
+}
+
+impl Row {
+    /// From this side's records, one a thread. It keeps the samples, for `-H` and `-U`.
+    pub fn measured(step: &Step, records: Vec<Record>) -> Self {
+        let (iterations, figures) = combine(records, step.test.metric, step.size);
+        Self::reported(step, iterations, figures)
+    }
+
+    /// From figures alone. Bandwidth is in MiB a second, whatever the report's unit.
+    pub fn reported(step: &Step, iterations: u64, figures: Figures) -> Self {
+        let Step { size, tx_depth, rx_depth, .. } = *step;
+        Self { size, iterations, figures, loss: None, tx_depth, rx_depth }
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

@@ -1,5 +1,7 @@
 //! The results: a header that says what really ran, perftest's columns, and the JSON.
 
+mod style;
+
 use std::fs::File;
 use std::io::Write;
 use std::path::PathBuf;
@@ -9,6 +11,9 @@ use serde::Serialize;
 use weftline::{Io, IoInfo, LinkInfo, Transport};
 use weftline_verbs::Library;
 
+pub use style::Style;
+
+use crate::args::Args;
 use crate::loops::datagram::Path;
 use crate::manner::{Manner, spelling};
 use crate::measure::{Figures, Metric, Row};
@@ -35,7 +40,23 @@ const LOSS_COLUMNS: &[&str] = &["#lost", "loss[%]"];
 /// Standard output, and the JSON's file if there is one.
 pub struct Output(Option<(PathBuf, File)>);
 
+/// What a run on bare queue pairs says of itself.
+pub struct Facts {
+    pub device: String,
+    /// The device's port, whose counters are watched.
+    pub port: u8,
+    /// `RC` or `UD`.
+    pub connection_type: String,
+    pub gid_index: Option<u8>,
+    pub mtu: u32,
+}
+
 impl Output {
+    /// All that the flags ask for.
+    pub fn of(args: &Args) -> Result<Self> {
+        Self::open(args.json_path())
+    }
+
     /// Makes the file now, so that a bad path does not cost a whole run.
     pub fn open(json: Option<PathBuf>) -> Result<Self> {
         let Some(path) = json else { return Ok(Self(None)) };
@@ -161,6 +182,18 @@ impl Report {
         let reason = path.info.passed_over.as_ref().filter(|_| self.asked == Wire::Auto);
         info.fallback_reason = reason.map(|reason| printable(format_args!("verbs: {reason}")));
         self.announce(on_udp)
+    }
+
+    /// Prints the header of a run on bare queue pairs, which has only these `steps`.
+    #[allow(dead_code)]
+    pub fn begin_plain(&mut self, facts: Facts, steps: &[Step]) -> Result<()> {
+        let info = &mut self.info;
+        self.steps = steps.to_vec();
+        info.transport = Transport::Verbs.to_string();
+        (info.device, info.connection_type) =
+            (Some(printable(facts.device)), facts.connection_type);
+        (info.gid_index, info.mtu) = (facts.gid_index, Some(facts.mtu));
+        self.announce(false)
     }
 
     fn announce(&self, on_sockets: bool) -> Result<()> {

@@ -1,33 +1,57 @@
 //! The command line. Whatever is wrong with it comes out as one line.
 
+mod foreign;
+
+use std::ffi::OsString;
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::ensure;
-use clap::{Parser, value_parser};
+use anyhow::{bail, ensure};
+use clap::{Command, CommandFactory, FromArgMatches, Parser, value_parser};
 use weftline::Transport;
 use weftline_verbs::Choice;
 
+use crate::fabric::Fabric;
+use crate::flow::Flow;
 use crate::loops::{Operation, TESTS, Test};
-use crate::manner::Manner;
+use crate::manner::{Domain, Manner};
 use crate::measure::{Metric, Quota};
 use crate::plan::{self, Connection, IoChoice, Plan, Wire};
 use crate::ranks::{Limits, Traffic};
+use crate::report::Style;
+use crate::terminal;
 
 const DEFAULT_PORT: u16 = 18515;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
-const USAGE: &str =
-    "weft TEST [FLAGS]            serve one client; with --persist, one after another
+/// The time between the rows of `--run_infinitely`.
+const ROW_INTERVAL: Duration = Duration::from_secs(5);
+const USAGE: &str = "weft survey [HOST]           one table for every transport that works
+       weft info [HOST]             this machine, or the path to a server step by step
+       weft TEST [FLAGS]            serve one client; with --persist, one after another
        weft TEST [FLAGS] HOST       be the client, which sets the test's parameters
        weft TEST [FLAGS] --local    run both sides, as two processes
+       weft serve [FLAGS]           serve any test, survey or info, until stopped
        weft TEST [FLAGS]            incast, alltoall or mesh: be one rank, under a launcher
        weft run -n N PROGRAM ...    start the N ranks of a group on this host
-       weft info                    devices, nodes, limits, obstacles, and what would be chosen";
+       weft plot A.json B.json      draw runs side by side, as SVG
+       weft compare A.json B.json   fail if B is worse than A
+       weft completions SHELL       print a shell's completions
+       weft man                     print the manual page";
+const EXAMPLES: &str = "Examples:
+  weft tag_lat --local --histogram          latency within this host
+  weft serve                                on node1, for the next four
+  weft write_bw -a --report_gbits node1     bandwidth at every size
+  weft send_bw -b -q 4 -D 10 node1          both ways on four links, for ten seconds
+  weft send_lat --rate 50000 -D 10 node1    tails at a set rate
+  weft read_bw -d mlx5_0 -w 11000 node1     fail below 11000 MiB/sec
+  weft write_bw --perftest node2            against a stock ib_write_bw on node2
+  mpiexec -n 16 weft mesh                   every pair of a cluster";
 
 /// Measures Weftline's latency and bandwidth.
 #[derive(Debug, Parser)]
-#[command(name = "weft", version, override_usage = USAGE, args_override_self = true)]
+#[command(name = "weft", version, override_usage = USAGE, after_help = EXAMPLES)]
+#[command(args_override_self = true, infer_long_args = true)]
 pub struct Args {
     /// What to run
     #[arg(value_parser = test_names())]
@@ -40,6 +64,12 @@ pub struct Args {
     /// As a server, serve one client after another until killed
     #[arg(long, conflicts_with_all = ["host", "local", "child"])]
     pub persist: bool,
+    /// Be the client or the server of a stock perftest; give both sides the same flags
+    #[arg(long, conflicts_with_all = ["local", "child", "persist"])]
+    pub perftest: bool,
+    /// Refuse a test that needs more memory than this on this side [default: half of the host's]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub memory_limit: Option<usize>,
     /// Be the server that --local starts
     #[arg(long, hide = true, conflicts_with_all = ["host", "local"])]
     pub child: bool,
@@ -104,6 +134,20 @@ pub struct Args {
     rx_depth: Option<usize>,
     #[command(flatten)]
     pub manner: Manner,
+    /// Put this side's buffers on reserved huge pages, or fail
+    #[arg(long = "use_hugepages", help_heading = "How")]
+    pub use_hugepages: bool,
+    /// Put this side's buffers in this GPU's memory
+    #[arg(
+        long = "use_cuda",
+        value_name = "GPU",
+        conflicts_with = "use_hugepages",
+        help_heading = "How"
+    )]
+    pub use_cuda: Option<u32>,
+    /// Accepted for perftest's sake; weft's clock does not depend on the CPU's frequency
+    #[arg(short = 'F', long = "CPU-freq", help_heading = "How")]
+    cpu_freq: bool,
     /// Pinned threads a side, each with its own context
     #[arg(long, value_name = "COUNT", default_value_t = 1, help_heading = "How")]
     pub threads: usize,
@@ -114,12 +158,15 @@ pub struct Args {
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, help_heading = "How")]
     pub timeout: Option<Duration>,
 
-    /// Make mesh fail if a pair moves fewer MiB a second than this, either way
-    #[arg(long = "limit_bw", value_name = "MIB/SEC", value_parser = parse_limit, help_heading = "Output")]
-    limit_bw: Option<f64>,
-    /// Make mesh fail if a pair's typical latency is above this
-    #[arg(long = "limit_lat", value_name = "MICROSECONDS", value_parser = parse_limit, help_heading = "Output")]
-    limit_lat: Option<f64>,
+    #[command(flatten)]
+    pub flow: Flow,
+    /// Where --rate_limit is kept; weft does it in software
+    #[arg(long = "rate_limit_type", value_name = "TYPE", value_parser = ["SW"], requires = "rate_limit", help_heading = "Traffic")]
+    rate_limit_type: Option<String>,
+    #[command(flatten)]
+    pub fabric: Fabric,
+    #[command(flatten)]
+    pub style: Style,
     /// Also write the results as JSON
     #[arg(long = "out_json", help_heading = "Output")]
     out_json: bool,
@@ -131,67 +178,151 @@ pub struct Args {
 /// The part that this process plays.
 pub enum Mode {
     Info,
-    Server(&'static Test),
+    /// Of one test, or of any.
+    Server(Option<&'static Test>),
+    /// With a stock perftest: the client of a host, or else the server.
+    Perftest(Plan, Option<String>),
     Client(Plan, String),
     Local(Plan),
     Child(&'static Test),
     Rank(Traffic, Plan),
 }
 
+/// The flags of the tests, for the manual page and the completions.
+pub fn command() -> Command {
+    Args::command()
+}
+
+/// The test that this program is, if it was called by one of perftest's names.
+pub fn linked_test() -> Option<&'static Test> {
+    let program = std::env::args_os().next()?;
+    let test = Test::named(Path::new(&program).file_name()?.to_str()?.strip_prefix("ib_")?)?;
+    test.is_perftests().then_some(test)
+}
+
 impl Args {
     /// Reads this process's command line. `--help` and `--version` print, and exit.
     pub fn read() -> Result<(Self, Mode), String> {
-        let mut args = Self::try_parse().map_err(|error| one_line(error, "weft"))?;
-        if args.ib_dev.is_some() || args.ib_port.is_some() || args.gid_index.is_some() {
-            if let Some(other @ (Transport::Tcp | Transport::Shm)) = args.transport.required() {
-                return Err(format!(
-                    "-d, -i and -x are for verbs; drop them, or --transport {other}"
-                ));
-            }
-            args.transport = Wire::Verbs;
+        let mut words = Vec::from_iter(std::env::args_os());
+        let link = linked_test();
+        if let Some(test) = link {
+            words.insert(1, test.name.into());
         }
-        let needs_verbs = args.manner.nic_flag().is_some() || args.connection.is_some();
-        if needs_verbs && args.transport == Wire::Auto {
-            args.transport = Wire::Verbs;
+        if words.len() < 2 {
+            return Err(
+                "name a command or a test, such as survey or write_bw; see weft --help".into()
+            );
         }
-        if args.io != IoChoice::Auto {
-            if let Some(other @ (Transport::Verbs | Transport::Shm)) = args.transport.required() {
-                return Err(format!("--io is for TCP; drop it, or the flags that ask for {other}"));
-            }
-            args.transport = Wire::Tcp;
-        }
-        let mode = args.mode().map_err(|error| error.to_string())?;
+        Self::from_words(words, link)
+    }
+
+    /// The same for a command line of the caller's, whose first word is the program.
+    pub fn from_words(
+        words: impl IntoIterator<Item = impl Into<OsString> + Clone>,
+        link: Option<&Test>,
+    ) -> Result<(Self, Mode), String> {
+        let complain = |error| one_line(error, "weft");
+        let matches = foreign::add(command()).try_get_matches_from(words).map_err(complain)?;
+        let notes = foreign::judge(&matches)?;
+        let mut args = Self::from_arg_matches(&matches).map_err(complain)?;
+        args.perftest |= link.is_some() && !args.local;
+        args.persist |= args.test == "serve";
+        let mode = args.imply(link.is_some()).and_then(|()| args.mode());
+        let mode = mode.map_err(|error| error.to_string())?;
+        notes.iter().for_each(|note| terminal::say(format_args!("note: {note}")));
         Ok((args, mode))
     }
 
+    /// Fills in what the flags imply.
+    fn imply(&mut self, is_linked: bool) -> anyhow::Result<()> {
+        let stands_in = is_linked || self.perftest;
+        if stands_in && self.test.starts_with("atomic_") {
+            let domain = self.manner.atomic_domain.get_or_insert(Domain::Nic);
+            ensure!(*domain == Domain::Nic, "perftest's atomics are the NIC's; drop --atomics");
+        }
+        if stands_in && self.connection == Some(Connection::Ud) {
+            let sends = self.test.starts_with("send_");
+            ensure!(sends, "perftest has only send tests on UD; drop -c UD");
+            self.unreliable |= self.local;
+        } else if stands_in && !self.unreliable {
+            self.connection = Some(Connection::Rc);
+        }
+        let names_port =
+            self.ib_dev.is_some() || self.ib_port.is_some() || self.gid_index.is_some();
+        let asker = (names_port.then_some("-d, -i and -x are".to_owned()))
+            .or(self.fabric.flag().map(|flag| format!("{flag} is")))
+            .or((!self.style.report_counters.is_empty()).then_some("-W is".to_owned()))
+            .or(stands_in.then_some("perftest's tests are".to_owned()));
+        if let Some(asker) = asker {
+            if let Some(other @ (Transport::Tcp | Transport::Shm)) = self.transport.required() {
+                bail!("{asker} for verbs; drop that, or --transport {other}");
+            }
+            self.transport = Wire::Verbs;
+        }
+        let needs_verbs = self.manner.nic_flag().is_some() || self.connection.is_some();
+        if needs_verbs && self.transport == Wire::Auto {
+            self.transport = Wire::Verbs;
+        }
+        if self.io != IoChoice::Auto {
+            if let Some(other @ (Transport::Verbs | Transport::Shm)) = self.transport.required() {
+                bail!("--io is for TCP; drop it, or the flags that ask for {other}");
+            }
+            self.transport = Wire::Tcp;
+        }
+        Ok(())
+    }
+
     fn mode(&self) -> anyhow::Result<Mode> {
-        let traffic = Traffic::named(&self.test);
-        for (flag, limit) in [("--limit_bw", self.limit_bw), ("--limit_lat", self.limit_lat)] {
-            let applies = limit.is_none() || traffic == Some(Traffic::Mesh);
-            ensure!(applies, "{flag} does not apply to {}; drop it, or run mesh", self.test);
+        if let Some(traffic) = Traffic::named(&self.test) {
+            return Ok(Mode::Rank(traffic, self.plan_for_a_group(traffic)?));
         }
-        if let Some(traffic) = traffic {
-            return Ok(Mode::Rank(traffic, self.plan_for_a_group()?));
-        }
-        let Some(test) = Test::named(&self.test) else {
-            ensure!(self.host.is_none() && !self.local, "info describes this host; give no peer");
+        let test = Test::named(&self.test);
+        self.style.check(test)?;
+        let Some(test) = test else {
+            let name = &self.test;
+            let has_peer = self.host.is_some() || self.local || self.perftest;
+            ensure!(
+                !has_peer,
+                "{name} waits for weft's clients; drop HOST, --local and --perftest"
+            );
             let amounts = [self.size, self.tx_depth, self.rx_depth];
             let has_quota = self.iters.is_some() || self.duration.is_some();
             let shapes_a_test = amounts.iter().any(Option::is_some)
                 || has_quota
                 || self.all
                 || self.verify
-                || self.persist
                 || self.unreliable
                 || self.connection.is_some()
+                || self.flow != Flow::default()
                 || self.manner != Manner::default();
-            ensure!(!shapes_a_test, "info runs no test; drop the flags that describe one");
-            return Ok(Mode::Info);
+            ensure!(
+                !shapes_a_test,
+                "{name} has no test of its own; drop the flags that describe one"
+            );
+            self.fabric.check()?;
+            return Ok(if name == "info" { Mode::Info } else { Mode::Server(None) });
         };
         let plan = self.plan(test);
         plan.check(test)?;
-        Ok(if let Some(host) = &self.host {
-            ensure!(self.port != Some(0), "a client cannot use port 0; give the server's port");
+        let has_port = self.host.is_none() || self.port != Some(0);
+        ensure!(has_port, "a client cannot use port 0; give the server's port");
+        if self.host.is_some() || self.local || self.perftest {
+            let is_timed = matches!(plan.quota, Quota::Time(_));
+            ensure!(is_timed || !self.style.cpu_util, "--cpu_util needs a timed run; add -D");
+            ensure!(
+                !(is_timed && self.style.lists()),
+                "-H and -U list every sample, which -D does not keep; use -n, or --histogram"
+            );
+        }
+        Ok(if self.perftest {
+            let name = test.name;
+            ensure!(
+                test.is_perftests(),
+                "perftest has no {name}; run a send, write, read or atomic test"
+            );
+            ensure!(!self.persist, "perftest's server takes one client; drop --persist");
+            Mode::Perftest(plan, self.host.clone())
+        } else if let Some(host) = &self.host {
             Mode::Client(plan, host.clone())
         } else if self.local {
             let enough = self.cores.as_ref().is_none_or(|cores| cores.len() >= 2);
@@ -200,16 +331,17 @@ impl Args {
         } else if self.child {
             Mode::Child(test)
         } else {
-            Mode::Server(test)
+            Mode::Server(Some(test))
         })
     }
 
-    fn plan_for_a_group(&self) -> anyhow::Result<Plan> {
+    fn plan_for_a_group(&self, traffic: Traffic) -> anyhow::Result<Plan> {
         let (name, manner) = (&self.test, self.manner);
         let sides = [
             ("HOST", self.host.is_some()),
             ("--local", self.local),
             ("--persist", self.persist),
+            ("--perftest", self.perftest),
             ("--child", self.child),
             ("--port", self.port.is_some()),
         ];
@@ -230,8 +362,14 @@ impl Args {
             ("--counters", manner.counters.is_some()),
             ("--recv-delay", manner.recv_delay.is_some()),
             ("--touch", manner.touch),
+            ("--use_cuda", self.use_cuda.is_some()),
+            ("--memory-limit", self.memory_limit.is_some()),
         ];
-        for (flag, given) in others {
+        let is_meshs =
+            |flag| traffic == Traffic::Mesh && matches!(flag, "--limit_bw" | "--limit_lat");
+        let styles = self.style.flags().map(|(flag, _)| (flag, !is_meshs(flag)));
+        let flows = self.flow.flags().map(|flag| (flag, true));
+        for (flag, given) in others.into_iter().chain(styles).chain(flows) {
             ensure!(!given, "{flag} does not apply to {name}; drop it");
         }
         let stream = Test::named("tag_bw").expect("it is one of the tests");
@@ -253,12 +391,18 @@ impl Args {
         Plan {
             test: test.name.to_owned(),
             sizes,
-            quota: self.duration.map_or(count, Quota::Time),
+            quota: self
+                .duration
+                .or(self.flow.run_infinitely.then_some(ROW_INTERVAL))
+                .map_or(count, Quota::Time),
             tx_depth: self.tx_depth,
             rx_depth: self.rx_depth,
             threads: self.threads,
             verify: self.verify,
             manner: self.manner,
+            flow: self.flow,
+            fabric: self.fabric,
+            perftest: self.perftest,
             transport: self.transport,
             connection: self.connection,
             unreliable: self.unreliable,
@@ -280,12 +424,12 @@ impl Args {
     /// What the user has fixed of the RDMA device, port and GID.
     pub fn choice(&self) -> Choice {
         let (device, port, gid_index) = (self.ib_dev.clone(), self.ib_port, self.gid_index);
-        Choice { device, port, gid_index, ..Choice::default() }
+        Choice { device, port, gid_index, tuning: self.fabric.tuning(), ..Choice::default() }
     }
 
     /// What every pair of a mesh must reach.
     pub fn limits(&self) -> Limits {
-        Limits { bandwidth: self.limit_bw, latency: self.limit_lat }
+        Limits { bandwidth: self.style.limit_bw, latency: self.style.limit_lat }
     }
 
     /// Where the JSON goes, if it is wanted.
@@ -295,7 +439,12 @@ impl Args {
 }
 
 fn test_names() -> clap::builder::PossibleValuesParser {
-    TESTS.iter().map(|test| test.name).chain(Traffic::ALL.map(Traffic::name)).chain(["info"]).into()
+    TESTS
+        .iter()
+        .map(|test| test.name)
+        .chain(Traffic::ALL.map(Traffic::name))
+        .chain(["serve", "info"])
+        .into()
 }
 
 /// The first paragraph of clap's complaint, which names the cause.
@@ -308,7 +457,7 @@ pub fn one_line(error: clap::Error, command: &str) -> String {
     format!("{}; see {command} --help", cause.lines().map(str::trim).collect::<Vec<_>>().join(" "))
 }
 
-fn parse_size(text: &str) -> Result<usize, &'static str> {
+pub fn parse_size(text: &str) -> Result<usize, &'static str> {
     let (digits, shift) = [(['K', 'k'], 10), (['M', 'm'], 20), (['G', 'g'], 30)]
         .into_iter()
         .find_map(|(suffix, shift)| Some((text.strip_suffix(suffix)?, shift)))
@@ -317,7 +466,7 @@ fn parse_size(text: &str) -> Result<usize, &'static str> {
     size.ok_or("give a whole number of bytes, such as 512, 64K, 1M or 2G")
 }
 
-fn parse_limit(text: &str) -> Result<f64, &'static str> {
+pub fn parse_limit(text: &str) -> Result<f64, &'static str> {
     let limit = text.parse().ok().filter(|limit: &f64| limit.is_finite() && *limit > 0.0);
     limit.ok_or("give a number above 0, such as 1000 or 2.5")
 }
