@@ -11,7 +11,7 @@ use std::process::{Command, ExitCode, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use clap::{Parser, value_parser};
+use clap::{CommandFactory, Parser, ValueHint, value_parser};
 use socket2::{Domain, Socket, Type};
 
 use crate::args::{one_line, parse_seconds};
@@ -32,7 +32,7 @@ struct Launch {
     #[arg(long, value_name = "SECONDS", value_parser = parse_seconds, default_value = "2")]
     grace: Duration,
     /// What each rank runs, and its arguments
-    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true)]
+    #[arg(value_name = "PROGRAM", required = true, trailing_var_arg = true, value_hint = ValueHint::CommandWithArguments)]
     command: Vec<OsString>,
 }
 
@@ -41,6 +41,10 @@ enum Outcome {
     Succeeded,
     Failed(usize, ExitStatus),
     Signalled(i32),
+}
+
+pub fn command() -> clap::Command {
+    Launch::command()
 }
 
 /// The whole of `weft run`. The process must have only one thread.
