@@ -1,15 +1,15 @@
 //! A context that the engine polls, so that windows are served while the user's threads compute.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::sync::Arc;
 use std::sync::mpsc::{self, Receiver, SyncSender, TryRecvError};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use crate::{Context, Endpoint, Error, Memory, Result, Window, WindowOptions};
+use crate::{Context, Endpoint, Error, Memory, Result, Waiting, Waker, Window, WindowOptions};
 
-/// After this many idle polls in a row the thread naps between polls.
-const SPINS: u32 = 2000;
-const NAP: Duration = Duration::from_micros(50);
+/// How long the thread spins after the last traffic.
+const SPIN: Duration = Duration::from_micros(200);
 
 type Job = Box<dyn FnOnce(&mut Context) + Send>;
 
@@ -17,11 +17,12 @@ type Job = Box<dyn FnOnce(&mut Context) + Send>;
 /// atomics and notifications on its windows finish on every transport though no other thread polls.
 ///
 /// It takes no messages, and is not among the endpoint's numbered contexts. Its thread spins while
-/// there is traffic, and naps for 50 µs at a time when there is none. Dropping it closes its windows.
+/// there is traffic, and sleeps when there is none. Dropping it closes its windows.
 #[derive(Debug)]
 pub struct Background {
     jobs: Option<SyncSender<Job>>,
     thread: Option<JoinHandle<()>>,
+    waker: Waker,
 }
 
 impl Endpoint {
@@ -40,23 +41,20 @@ impl Endpoint {
         let thread = std::thread::Builder::new().name("weftline-background".to_owned()).spawn(run);
         let thread =
             thread.map_err(|error| Error::resources(format!("cannot start a thread: {error}")))?;
-        let background = Background { jobs: Some(jobs), thread: Some(thread) };
+        let waker = Waker(Arc::clone(&self.shared().desks[self.contexts()].alarm));
+        let background = Background { jobs: Some(jobs), thread: Some(thread), waker };
         has_opened.recv().map_err(Error::resources)?.map(|()| background)
     }
 }
 
 fn serve(mut context: Context, jobs: &Receiver<Job>) {
-    let mut idle = 0_u32;
+    // Nobody waits here for a counter, so what the NIC counts need not wake it.
+    context.waiting = Waiting::SpinThenSleep(SPIN);
     loop {
         match jobs.try_recv() {
             Ok(job) => job(&mut context),
             Err(TryRecvError::Disconnected) => return,
-            Err(TryRecvError::Empty) if context.progress() => idle = 0,
-            Err(TryRecvError::Empty) if idle < SPINS => {
-                idle += 1;
-                std::thread::yield_now();
-            }
-            Err(TryRecvError::Empty) => std::thread::park_timeout(NAP),
+            Err(TryRecvError::Empty) => context.idle_past_completions(),
         }
     }
 }
@@ -78,10 +76,8 @@ impl Background {
         let job: Job = Box::new(move |context| {
             _ = answer.send(catch_unwind(AssertUnwindSafe(|| job(context))))
         });
-        let (jobs, thread) =
-            self.jobs.as_ref().zip(self.thread.as_ref()).expect("only drop takes them");
-        let _ = jobs.send(job);
-        thread.thread().unpark();
+        let _ = self.jobs.as_ref().expect("only drop takes it").send(job);
+        self.waker.wake();
         answered
             .recv()
             .expect("the background thread has panicked")
@@ -92,6 +88,7 @@ impl Background {
 impl Drop for Background {
     fn drop(&mut self) {
         self.jobs = None;
+        self.waker.wake();
         let other =
             self.thread.take().filter(|thread| thread.thread().id() != std::thread::current().id());
         if other.is_some_and(|thread| thread.join().is_err()) {

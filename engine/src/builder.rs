@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::{Ipv6Addr, SocketAddr};
 use std::time::Duration;
 
-use crate::{Endpoint, Error, Io, Level, LinkKind, MAX_CONTEXTS, Result, Transport};
+use crate::{Endpoint, Error, Io, Level, LinkKind, MAX_CONTEXTS, Result, Transport, Waiting};
 
 /// The deepest tx queue, which also bounds the replies that a peer can make us owe.
 pub(crate) const MAX_TX_DEPTH: usize = 1 << 16;
@@ -50,6 +50,7 @@ pub struct Builder {
     pub(crate) cores: Option<Vec<usize>>,
     pub(crate) huge_pages: bool,
     pub(crate) level: Level,
+    pub(crate) waiting: Waiting,
     pub(crate) tx_depth: usize,
     pub(crate) rx_depth: usize,
     pub(crate) holding_budget: usize,
@@ -76,6 +77,7 @@ impl Default for Builder {
             cores: None,
             huge_pages: false,
             level: Level::default(),
+            waiting: Waiting::Spin,
             tx_depth: 1024,
             rx_depth: 1 << 17,
             holding_budget: 64 << 20,
@@ -242,6 +244,11 @@ impl Builder {
     /// [`Level::Transmit`].
     pub fn level(self, level: Level) -> Self {
         Self { level, ..self }
+    }
+
+    /// How contexts wait, until one sets its own way. The default is [`Waiting::Spin`].
+    pub fn waiting(self, waiting: Waiting) -> Self {
+        Self { waiting, ..self }
     }
 
     /// How many operations a tx half holds, from the post until the completion is taken: 1,024 by

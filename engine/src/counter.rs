@@ -151,7 +151,7 @@ impl Counter {
     }
 }
 
-fn spin() -> Result<()> {
+fn spin(_: &mut Patience) -> Result<()> {
     std::hint::spin_loop();
     Ok(())
 }
@@ -161,7 +161,7 @@ pub(crate) fn wait_for(
     counters: &[(&Counter, u64)],
     timeout: Duration,
     platform: &Platform,
-    mut progress: impl FnMut() -> Result<()>,
+    mut progress: impl FnMut(&mut Patience) -> Result<()>,
 ) -> Result<(usize, u64)> {
     let Some(&(first, first_threshold)) = counters.first() else {
         return Err(Error::invalid("there is no counter to wait for"));
@@ -191,7 +191,7 @@ pub(crate) fn wait_for(
             );
             return Err(Error::new(ErrorKind::TimedOut, text));
         }
-        progress()?;
+        progress(&mut patience)?;
     }
 }
 

@@ -54,6 +54,7 @@ mod report;
 #[cfg(feature = "sim")]
 pub mod sim;
 mod slab;
+mod sleep;
 mod tag;
 mod terms;
 mod threads;
@@ -84,6 +85,7 @@ pub use ranges::Ranges;
 pub use report::{
     LinkReport, LinkState, Listed, MessageReport, OperationReport, ReceiveReport, Report,
 };
+pub use sleep::{Waiting, Waker};
 pub use tag::{Filter, Tag, TagFormat};
 pub use threads::{Stop, Threads};
 pub use weftline_uring::{Io, IoInfo};

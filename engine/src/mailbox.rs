@@ -15,6 +15,7 @@ use weftline_topology::Placement;
 use weftline_verbs::{QueuePair, Queues, Ud, UdAddress};
 
 use crate::protocol::Budget;
+use crate::sleep::Alarm;
 use crate::terms::Terms;
 use crate::{Event, LinkInfo, Memory, Peer};
 
@@ -229,6 +230,7 @@ pub(crate) struct Listing {
 #[repr(align(128))]
 pub(crate) struct Desk {
     pub(crate) mail: SegQueue<Mail>,
+    pub(crate) alarm: Arc<Alarm>,
     /// The control thread's clock, which moves at each of its ticks.
     pub(crate) now_ms: AtomicU64,
     /// What the context says of itself at each tick that it sees.
@@ -244,6 +246,7 @@ impl Desk {
     pub(crate) fn new(holding_budget: usize) -> Self {
         Self {
             mail: SegQueue::new(),
+            alarm: Arc::default(),
             now_ms: AtomicU64::new(0),
             polls: AtomicU32::new(0),
             unmatched: AtomicUsize::new(0),
@@ -251,6 +254,11 @@ impl Desk {
             budget: Budget::new(holding_budget),
             windows: Mutex::default(),
         }
+    }
+
+    pub(crate) fn deliver(&self, mail: Mail) {
+        self.mail.push(mail);
+        self.alarm.ring();
     }
 }
 

@@ -18,6 +18,8 @@ pub(crate) struct Terms {
     /// Whether every access makes a completion at the target, and whether it is counted there.
     pub(crate) events: bool,
     pub(crate) counted: bool,
+    /// Whether a frame must follow what the NIC counts, since that wakes nobody.
+    pub(crate) sleeps: bool,
     pub(crate) counters: u32,
     pub(crate) counts_bytes: bool,
     /// Where the NIC is to count: each chunk's first index and place, in order.

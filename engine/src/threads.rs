@@ -5,23 +5,25 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
+use std::time::Duration;
 
-use crate::{Completion, Context, Endpoint, Error, ErrorKind, Result, Token};
+use crate::{Completion, Context, Endpoint, Error, ErrorKind, Result, Token, Waker};
 
 /// Asks an endpoint's threads to return. A panic or an error in one of them raises it too.
 #[derive(Clone, Debug, Default)]
-pub struct Stop(Arc<AtomicBool>);
+pub struct Stop(Arc<(AtomicBool, Vec<Waker>)>);
 
 impl Stop {
-    /// Asks every thread to return.
+    /// Asks every thread to return, and wakes those that are [idle](Context::idle).
     pub fn raise(&self) {
-        self.0.store(true, Ordering::Release);
+        self.0.0.store(true, Ordering::Release);
+        self.0.1.iter().for_each(Waker::wake);
     }
 
     /// Whether it has been raised.
     #[inline]
     pub fn is_raised(&self) -> bool {
-        self.0.load(Ordering::Acquire)
+        self.0.0.load(Ordering::Acquire)
     }
 }
 
@@ -79,7 +81,10 @@ impl Endpoint {
         let tokens = (0..self.contexts()).map(|index| self.token(index));
         let tokens = tokens.collect::<Result<Vec<Token>>>()?;
         let body = Arc::new(body);
-        let mut threads = Threads { handles: Vec::new(), stop: Stop::default() };
+        let desks = self.shared().desks[..tokens.len()].iter();
+        let wakers = desks.map(|desk| Waker(Arc::clone(&desk.alarm))).collect();
+        let stop = Stop(Arc::new((AtomicBool::new(false), wakers)));
+        let mut threads = Threads { handles: Vec::new(), stop };
         // Declared after `threads`, so that an early return lets them go before it waits for them.
         let mut gates = Vec::new();
         for token in tokens {
@@ -137,7 +142,7 @@ impl Endpoint {
             let mut state = start(context)?;
             while !stop.is_raised() {
                 // Only those ready now: a handler's own posts can complete at once, without end.
-                for _ in 0..context.poll() {
+                for _ in 0..context.idle(Duration::MAX) {
                     let Some(completion) = context.take() else { break };
                     handle(&mut state, context, completion)?;
                 }

@@ -259,7 +259,7 @@ impl Window {
 
 impl Drop for Window {
     fn drop(&mut self) {
-        self.desk.mail.push(Mail::WindowDropped { key: self.key.secret });
+        self.desk.deliver(Mail::WindowDropped { key: self.key.secret });
     }
 }
 

@@ -10,7 +10,7 @@ use weftline_reliable::Reliable;
 use weftline_shm::{Place, Shm};
 use weftline_transport::frame::MAX_LEN;
 use weftline_transport::{
-    Action, Flow, LinkId, Outcome, Reach, Remote, Segment, Sink, Transport, Work,
+    Action, Flow, LinkId, Outcome, Reach, Remote, Segment, Sink, Sleep, Transport, Work,
 };
 use weftline_uring::Tcp;
 use weftline_verbs::{Device, Rc, Ud};
@@ -20,6 +20,7 @@ use crate::mailbox::{Connection, Stream, Verbs};
 use crate::platform::Platform;
 use crate::protocol::{PlainMessage, Protocol, Purpose};
 use crate::slab::Slab;
+use crate::sleep::Bed;
 use crate::{Error, IoInfo, LinkKind, Payload, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -427,6 +428,27 @@ impl Wires {
         if let Some(simulated) = &mut self.simulated {
             simulated.poll(&mut sink);
         }
+    }
+
+    fn sleepers(&mut self) -> impl Iterator<Item = &mut dyn Sleep> {
+        let tcp = self.tcp.as_mut().map(|it| it as &mut dyn Sleep);
+        let (rc, ud) =
+            (self.rc.as_mut().map(|it| it as _), self.ud.as_deref_mut().map(|it| it as _));
+        [Some(&mut self.shm as _), tcp, rc, ud].into_iter().flatten()
+    }
+
+    /// Arms every transport that can be, and returns the first failure.
+    pub(crate) fn arm(&mut self, bed: &mut Bed, blocked: bool) -> std::io::Result<()> {
+        let arm = |it: &mut dyn Sleep| it.arm(blocked)?.map_or(Ok(()), |it| bed.watch(it));
+        self.sleepers().map(arm).fold(Ok(()), Result::and)
+    }
+
+    pub(crate) fn rest(&mut self, now: Duration) -> Duration {
+        self.sleepers().map(|it| it.rest(now)).fold(Duration::MAX, Duration::min)
+    }
+
+    pub(crate) fn disarm(&mut self) {
+        self.sleepers().for_each(Sleep::disarm);
     }
 
     /// Ends every link, and only then drops what was lent.

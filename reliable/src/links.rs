@@ -2,10 +2,11 @@
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
+use std::os::fd::BorrowedFd;
 use std::time::Duration;
 
 use foldhash::HashMap;
-use weftline_transport::{Action, Flow, LinkId, Port, Reach, Sink, Transport, Work};
+use weftline_transport::{Action, Flow, LinkId, Port, Reach, Sink, Sleep, Transport, Work};
 
 use crate::Micros;
 use crate::link::{Link, Path};
@@ -316,5 +317,22 @@ impl<P: Port> Transport for Reliable<P> {
         // The port has only copies, so no lent memory is in its hands.
         self.links.drain(..).flatten().for_each(|entry| self.port.retire(entry.link.address));
         true
+    }
+}
+
+impl<P: Port + Sleep> Sleep for Reliable<P> {
+    fn arm(&mut self, blocked: bool) -> std::io::Result<Option<BorrowedFd<'_>>> {
+        if self.by_cookie.is_empty() { Ok(None) } else { self.port.arm(blocked) }
+    }
+
+    fn rest(&mut self, now: Duration) -> Duration {
+        if self.by_cookie.is_empty() {
+            return Duration::MAX;
+        }
+        if !(self.emptied && self.agenda.listed.is_empty() && self.agenda.timed.is_empty()) {
+            return Duration::ZERO;
+        }
+        let until = |due: Micros| Duration::from_micros(due).saturating_sub(now);
+        self.alarms.peek().map_or(Duration::MAX, |alarm| until(alarm.0.0)).min(self.port.rest(now))
     }
 }

@@ -9,10 +9,12 @@ use serde::{Deserialize, Serialize};
 use weftline_topology::NodeMemory;
 use weftline_transport::frame::{MAX_LEN, PREFIX_LEN};
 
+use crate::bell::{Bell, Rope};
 use crate::file::{File, word};
 use crate::gate::SHUT;
 use crate::ring::{HEADER_LEN, RECORDS, Words};
 use crate::source::Source;
+use crate::wake::{BELL_BIT, DROWSY, WANTS_ROOM, WISHES};
 use crate::{Error, Handle, Mapping};
 
 pub(crate) const LONGEST_RECORD: usize = PREFIX_LEN + MAX_LEN;
@@ -23,14 +25,12 @@ const READER: usize = 0;
 const WRITER: usize = 8;
 const TOKEN_ADDRESS: usize = 16;
 const TOKEN: usize = 24;
-/// The bit to set in the reader's bell, or zero while the reader watches the ring.
-pub(crate) const BELL_BIT: usize = SHUT + 8;
 /// Whether the reader can read the writer's process.
 pub(crate) const READS_PROCESS: usize = SHUT + 16;
 
-/// A mapped ring. Whatever holds one also holds the [`Connection`]'s memory.
+/// A mapped ring, or a bell. Whatever holds one also holds the [`Connection`]'s memory.
 #[derive(Clone, Copy)]
-pub(crate) struct View(*mut u8);
+pub(crate) struct View(pub(crate) *mut u8);
 
 // SAFETY: the memory is shared with another process anyway, and is only used through atomics and copies.
 unsafe impl Send for View {}
@@ -55,7 +55,7 @@ impl View {
     }
 
     #[inline(always)]
-    fn word(&self, offset: usize) -> &AtomicU64 {
+    pub(crate) fn word(&self, offset: usize) -> &AtomicU64 {
         debug_assert!(offset < RECORDS + Self::LAP && offset.is_multiple_of(8));
         // SAFETY: every offset is a constant or is masked to the lap, and the file is mapped whole.
         unsafe { word(self.0, offset) }
@@ -115,26 +115,6 @@ impl Card {
     }
 }
 
-/// A context's word in which peers mark the rings that it has stopped watching.
-pub struct Bell {
-    memory: NodeMemory,
-    file: File,
-}
-
-impl Bell {
-    /// Makes one on `node`.
-    pub fn new(node: Option<usize>) -> Result<Arc<Self>, Error> {
-        let (memory, file) = File::create(8, node, true)?;
-        Ok(Arc::new(Self { memory, file }))
-    }
-
-    #[inline]
-    pub(crate) fn word(&self) -> &AtomicU64 {
-        // SAFETY: the memory is one aligned word, which lasts as long as the reference.
-        unsafe { word(self.memory.as_ptr(), 0) }
-    }
-}
-
 /// What the other end needs to write to an [`End`].
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct Offer {
@@ -156,9 +136,7 @@ pub struct Connection {
     pub(crate) outbound: View,
     pub(crate) source: Source,
     pub(crate) bell: Arc<Bell>,
-    /// It stays open for as long as the peer's context does.
-    pub(crate) their_bell_handle: Handle,
-    their_bell: Mapping,
+    pub(crate) rope: Rope,
     _memory: (Arc<NodeMemory>, Mapping),
 }
 
@@ -182,15 +160,16 @@ impl End {
 
     /// What to tell the other end.
     pub fn offer(&self) -> Offer {
-        Offer { ring: self.file.handle, bell: self.bell.file.handle }
+        Offer { ring: self.file.handle, bell: self.bell.handle() }
     }
 
     /// Maps the other end's ring.
     pub fn connect(&self, theirs: &Offer) -> Result<Connection, Error> {
         let pid = theirs.ring.pid;
         let unfit = || Error::Open { pid, cause: io::Error::other("it is not this link's ring") };
-        let (ring, bell) = (Mapping::open(&theirs.ring, true)?, Mapping::open(&theirs.bell, true)?);
-        let start = ring.locate(0, FILE_LEN).filter(|_| bell.locate(0, 8).is_some());
+        let (ring, rope) =
+            (Mapping::open(&theirs.ring, true)?, Rope::open(theirs.bell)?.ok_or_else(unfit)?);
+        let start = ring.locate(0, FILE_LEN);
         let (inbound, outbound) = (View(self.memory.as_ptr()), View(start.ok_or_else(unfit)?));
         if [WRITER, READER].map(|offset| outbound.load(offset, Relaxed)) != self.incarnations {
             return Err(unfit());
@@ -206,20 +185,44 @@ impl End {
             outbound,
             source,
             bell: Arc::clone(&self.bell),
-            their_bell_handle: theirs.bell,
-            their_bell: bell,
+            rope,
             _memory: (Arc::clone(&self.memory), ring),
         })
     }
 }
 
 impl Connection {
-    /// The context acquires this when it takes its bell's bits.
+    /// Follows a record that was published. No fence is needed ahead of this: a reader looks again a while
+    /// after it has changed its wishes.
+    #[inline(always)]
+    pub(crate) fn announce_record(&self) {
+        match self.outbound.load(WISHES, Relaxed) {
+            0 => {}
+            wishes => self.call(wishes),
+        }
+    }
+
     #[cold]
-    pub(crate) fn ring_bell(&self, bit: u64) {
-        let start = self.their_bell.locate(0, 8).expect("its length was checked");
-        // SAFETY: the word starts a writable mapping that this holds.
-        unsafe { word(start, 0) }.fetch_or(bit, Ordering::Release);
+    fn call(&self, wishes: u64) {
+        if let Some(bit) = (wishes & BELL_BIT).checked_sub(1) {
+            self.rope.mark(bit);
+        }
+        if wishes & DROWSY != 0 {
+            self.rope.wake(|| true);
+        }
+    }
+
+    /// Follows records that were read.
+    #[inline(always)]
+    pub(crate) fn announce_room(&self) {
+        if self.outbound.load(WISHES, Relaxed) & DROWSY != 0 {
+            self.offer_room();
+        }
+    }
+
+    #[cold]
+    fn offer_room(&self) {
+        self.rope.wake(|| self.outbound.load(WISHES, Relaxed) & WANTS_ROOM != 0);
     }
 }
 

@@ -44,32 +44,47 @@ fn name(token: u64) -> String {
     format!("weftline-{token:016x}")
 }
 
+/// Opening a device or a pipe has effects, so a descriptor is known by its `link` before it is opened.
+fn open_as(path: &str, link: &str, options: &OpenOptions) -> io::Result<fs::File> {
+    let found = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(path)?;
+    let path = format!("/proc/self/fd/{}", found.as_raw_fd());
+    if fs::read_link(&path)?.as_os_str() != link {
+        return Err(io::Error::other("that is another process here, or it has let go"));
+    }
+    if found.metadata()?.uid() != geteuid().as_raw() {
+        return Err(io::Error::other("it is another user's"));
+    }
+    options.open(path)
+}
+
 impl Handle {
     fn path(&self) -> String {
         format!("/proc/{}/fd/{}", self.pid, self.descriptor)
     }
 
-    fn is_at(&self, path: &str) -> io::Result<bool> {
-        let expected = format!("/memfd:{} (deleted)", name(self.token));
-        Ok(fs::read_link(path)?.as_os_str() == expected.as_str())
+    fn link(&self) -> String {
+        format!("/memfd:{} (deleted)", name(self.token))
     }
 
     /// Whether its process lives, and still has it.
     pub(crate) fn is_held(&self) -> bool {
-        self.is_at(&self.path()).unwrap_or(false)
+        fs::read_link(self.path()).is_ok_and(|link| link.as_os_str() == self.link().as_str())
+    }
+
+    /// A pipe of the same process. It is opened to read too, so that a write can raise no `SIGPIPE`.
+    pub(crate) fn open_pipe(&self, descriptor: u64, inode: u64) -> io::Result<fs::File> {
+        let mut options = OpenOptions::new();
+        options.read(true).write(true).custom_flags(libc::O_NONBLOCK);
+        open_as(
+            &format!("/proc/{}/fd/{descriptor}", self.pid),
+            &format!("pipe:[{inode}]"),
+            &options,
+        )
     }
 
     fn open(&self, writable: bool) -> io::Result<fs::File> {
-        // Opening a device or a pipe has effects, so the file is known by name before it is opened.
-        let found = OpenOptions::new().read(true).custom_flags(libc::O_PATH).open(self.path())?;
-        let path = format!("/proc/self/fd/{}", found.as_raw_fd());
-        if !self.is_at(&path)? {
-            return Err(io::Error::other("that is another process here, or it has let go"));
-        }
-        if found.metadata()?.uid() != geteuid().as_raw() {
-            return Err(io::Error::other("it is another user's"));
-        }
-        let file = OpenOptions::new().read(true).write(writable).open(path)?;
+        let file =
+            open_as(&self.path(), &self.link(), OpenOptions::new().read(true).write(writable))?;
         match fcntl_get_seals(&file)?.contains(SealFlags::SHRINK) {
             true => Ok(file),
             false => Err(io::Error::other("its size is not sealed")),

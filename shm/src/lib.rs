@@ -10,11 +10,13 @@
 //! | module | its job |
 //! |---|---|
 //! | `file` | Memory that another process of the same user can map. |
-//! | `ring`, `gate` | The order of loads and stores, over any words, so that loom can check it. |
+//! | `ring`, `gate`, `wake` | The order of loads and stores, over any words, so that loom can check it. |
 //! | `connection` | Making a link's two ends. |
+//! | `bell` | How peers call a context that does not watch their ring, or sleeps. |
 //! | `outgoing`, `incoming`, `source` | One link's two directions, and the peer's memory. |
 //! | `links` | A context's links, behind the transport trait. |
 
+mod bell;
 mod connection;
 mod file;
 mod gate;
@@ -25,10 +27,12 @@ mod model;
 mod outgoing;
 mod ring;
 mod source;
+mod wake;
 
 use std::io;
 
-pub use connection::{Bell, Card, CardOffer, Connection, End, Offer};
+pub use bell::Bell;
+pub use connection::{Card, CardOffer, Connection, End, Offer};
 pub use file::{Handle, Mapping, Place, Shared};
 pub use links::Shm;
 

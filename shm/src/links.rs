@@ -4,17 +4,19 @@
 //! bell, is watched a while longer for a record that was already on its way, and is then left alone. The
 //! protocol's sweep looks at it too, so a bell that a peer has spoiled only delays.
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
-use weftline_transport::{Action, Flow, LinkId, Reach, Sink, Transport, Work};
+use weftline_transport::{Action, Flow, LinkId, NAP, Reach, Sink, Sleep, Transport, Work};
 
-use crate::connection::{BELL_BIT, Bell, Connection, LONGEST_RECORD, View};
+use crate::connection::{Connection, LONGEST_RECORD, View};
 use crate::incoming::{Incoming, Scratch};
 use crate::outgoing::Outgoing;
 use crate::ring::{HEADER_LEN, LINE, Words};
-use crate::{Place, gate};
+use crate::wake::{BELL_BIT, DROWSY, WANTS_ROOM, WISHES};
+use crate::{Bell, Place, gate};
 
 /// Few enough that a user who posts receives again after each poll keeps ahead of a stream.
 const FRAMES_A_POLL: usize = 64;
@@ -39,10 +41,20 @@ struct Link {
     /// The polls since it last had anything to do, while many are watched.
     quiet: u16,
     watched: bool,
+    /// What its writer has been told, since the word in the ring is not to be trusted.
+    wishes: u16,
     ending: Option<Box<Ending>>,
 }
 
 impl Link {
+    /// Changes the wishes under `mask`.
+    fn wish(&mut self, mask: u64, value: u64) {
+        let wishes = u64::from(self.wishes) & !mask | value;
+        if u64::from(std::mem::replace(&mut self.wishes, wishes as u16)) != wishes {
+            self.connection.inbound.store(WISHES, wishes, Relaxed);
+        }
+    }
+
     #[cold]
     fn end(&mut self, reason: &str) {
         gate::shut(&self.connection.inbound);
@@ -62,7 +74,7 @@ impl Link {
     #[cold]
     fn wake(&mut self, id: LinkId, watched: &mut Vec<LinkId>) {
         self.quiet = 0;
-        self.connection.inbound.store(BELL_BIT, 0, Relaxed);
+        self.wish(BELL_BIT, 0);
         if !std::mem::replace(&mut self.watched, true) {
             watched.push(id);
         }
@@ -89,6 +101,9 @@ impl Link {
                 break;
             }
         }
+        if any {
+            self.connection.announce_room();
+        }
         any
     }
 
@@ -112,9 +127,7 @@ impl Link {
         if received && self.incoming.reader.position < ending.last {
             return false;
         }
-        if gate::is_occupied(&self.connection.inbound)
-            && self.connection.their_bell_handle.is_held()
-        {
+        if gate::is_occupied(&self.connection.inbound) && self.connection.rope.handle.is_held() {
             let now = sink.now();
             if now - *ending.since.get_or_insert(now) < LONGEST_VISIT {
                 return false;
@@ -137,12 +150,18 @@ pub struct Shm {
     count: usize,
     bell: Option<Arc<Bell>>,
     scratch: Box<Scratch>,
+    /// Whether every link is drowsy, and when a sleep first found that the newest was.
+    all_drowsy: bool,
+    drowsy_since: Option<Duration>,
+    /// The links that have asked to hear of room.
+    wanting: Vec<LinkId>,
 }
 
 impl Default for Shm {
     fn default() -> Self {
-        let (links, watched, count, bell) = Default::default();
-        Self { links, watched, count, bell, scratch: Box::new([0; LONGEST_RECORD]) }
+        let (links, watched, count, bell, all_drowsy, drowsy_since, wanting) = Default::default();
+        let scratch = Box::new([0; LONGEST_RECORD]);
+        Self { links, watched, count, bell, scratch, all_drowsy, drowsy_since, wanting }
     }
 }
 
@@ -188,7 +207,7 @@ impl Shm {
 
     #[cold]
     fn answer_bell(&mut self) {
-        let bits = self.bell.as_ref().map_or(0, |bell| bell.word().swap(0, Acquire));
+        let bits = self.bell.as_ref().map_or(0, |bell| bell.marks().swap(0, Acquire));
         for bit in (0..64).filter(|bit| bits >> bit & 1 == 1) {
             for (id, link) in (0..).zip(&mut self.links).skip(bit).step_by(64) {
                 if let Some(link) =
@@ -210,9 +229,18 @@ impl Transport for Shm {
         assert!(self.links[id as usize].is_none(), "the link is in use");
         self.bell.get_or_insert_with(|| Arc::clone(&connection.bell));
         let (outgoing, incoming) = (Outgoing::new(), Incoming::default());
-        let link = Link { connection, outgoing, incoming, quiet: 0, watched: true, ending: None };
+        let link = Link {
+            connection,
+            outgoing,
+            incoming,
+            quiet: 0,
+            watched: true,
+            wishes: 0,
+            ending: None,
+        };
         self.links[id as usize] = Some(Box::new(link));
         self.count += 1;
+        self.all_drowsy = false;
         self.watched.reserve(self.count - self.watched.len());
         self.watched.push(id);
     }
@@ -273,7 +301,7 @@ impl Transport for Shm {
         if self.count == 0 {
             return;
         }
-        let is_rung = |bell: &Arc<Bell>| bell.word().load(Relaxed) != 0;
+        let is_rung = |bell: &Arc<Bell>| bell.marks().load(Relaxed) != 0;
         if self.count > self.watched.len() && self.bell.as_ref().is_some_and(is_rung) {
             self.answer_bell();
         }
@@ -301,7 +329,7 @@ impl Transport for Shm {
             } else if crowded {
                 link.quiet += 1;
                 if link.quiet == QUIET_POLLS {
-                    link.connection.inbound.store(BELL_BIT, 1 << (id % 64), Relaxed);
+                    link.wish(BELL_BIT, u64::from(id % 64) + 1);
                 } else if link.quiet == 2 * QUIET_POLLS {
                     (link.watched, position) = (false, position - 1);
                     self.watched.remove(position);
@@ -338,5 +366,59 @@ impl Transport for Shm {
         self.links.drain(..).flatten().for_each(|link| gate::shut(&link.connection.inbound));
         (self.watched, self.count) = (Vec::new(), 0);
         true
+    }
+}
+
+impl Sleep for Shm {
+    fn arm(&mut self, blocked: bool) -> std::io::Result<Option<BorrowedFd<'_>>> {
+        if self.count == 0 {
+            return Ok(None);
+        }
+        self.disarm();
+        if !std::mem::replace(&mut self.all_drowsy, true) {
+            self.links.iter_mut().flatten().for_each(|link| link.wish(DROWSY, DROWSY));
+            self.drowsy_since = None;
+        }
+        let Self { links, watched, wanting, .. } = self;
+        let is_busy =
+            |id: &LinkId| links[*id as usize].as_ref().is_some_and(|it| it.outgoing.is_busy());
+        match blocked {
+            true => wanting.extend(0..links.len() as LinkId),
+            false => wanting.extend(watched.iter().copied().filter(is_busy)),
+        }
+        for &id in &*wanting {
+            links[id as usize].iter_mut().for_each(|link| link.wish(WANTS_ROOM, WANTS_ROOM));
+        }
+        self.bell.as_ref().map(|bell| bell.fall_asleep()).transpose()
+    }
+
+    fn rest(&mut self, now: Duration) -> Duration {
+        let has_work = |&id: &LinkId| {
+            let link = self.links[id as usize].as_deref().expect("a watched link exists");
+            link.incoming.peek(&link.connection).is_some()
+                || link.incoming.fault.is_some()
+                || link.ending.is_some()
+                || link.outgoing.has_news()
+                || (link.outgoing.is_busy() && u64::from(link.wishes) & WANTS_ROOM == 0)
+        };
+        if self.count == 0 {
+            Duration::MAX
+        } else if !self.all_drowsy || self.watched.iter().any(has_work) {
+            Duration::ZERO
+        } else if now - *self.drowsy_since.get_or_insert(now) < NAP {
+            // A writer that had not seen the wish has not fenced, so its record may show late.
+            NAP
+        } else {
+            Duration::MAX
+        }
+    }
+
+    fn disarm(&mut self) {
+        self.bell.iter().for_each(|bell| bell.wake_up());
+        for id in self.wanting.drain(..) {
+            if let Some(Some(link)) = self.links.get_mut(id as usize) {
+                link.wish(WANTS_ROOM, 0);
+            }
+        }
     }
 }

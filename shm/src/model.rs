@@ -1,4 +1,4 @@
-//! The ring and the gate under loom, which tries every order that the memory model allows.
+//! The ring, the gate and the waking of a sleeper under loom, which tries every order that the memory model allows.
 
 use std::sync::atomic::Ordering::{self, Relaxed};
 
@@ -6,8 +6,8 @@ use loom::cell::UnsafeCell;
 use loom::sync::Arc;
 use loom::sync::atomic::AtomicU64;
 
-use crate::gate;
 use crate::ring::{LINE, RECORDS, Reader, Record, Words, Writer};
+use crate::{gate, wake};
 
 const LINES: usize = RECORDS / LINE + 6;
 
@@ -118,6 +118,24 @@ fn no_put_lands_after_the_owner_has_found_the_gate_shut_and_empty() {
         if !gate::is_occupied(lines) {
             lines.write(RECORDS, 9);
             assert_eq!(lines.read(RECORDS), 9);
+        }
+    });
+}
+
+#[test]
+fn a_reader_that_falls_asleep_sees_the_record_or_its_writer_sees_that_it_sleeps() {
+    const WOKE: usize = RECORDS + 3 * LINE;
+    let write = |lines: &Lines| {
+        Writer::default().publish(lines, Record { kind: 1, len: 8 });
+        lines.store(WOKE, 1 + u64::from(wake::is_asleep(lines)), Relaxed);
+    };
+    race(write, |lines| {
+        wake::announce(lines);
+        if Reader::default().peek(lines).is_none() {
+            while lines.load(WOKE, Relaxed) == 0 {
+                loom::thread::yield_now();
+            }
+            assert_eq!(lines.load(WOKE, Relaxed), 2);
         }
     });
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use weftline_transport::frame::{self, COUNT_START, PREFIX_LEN};
 use weftline_transport::{Flow, Gauge, LinkId, Outcome, Sink, Work, racy_copy};
 
-use crate::connection::{BELL_BIT, Connection, READS_PROCESS, View};
+use crate::connection::{Connection, READS_PROCESS, View};
 use crate::ring::{HEADER_LEN, Record, Words, Writer};
 use crate::source::{SPAN_LEN, Span};
 use crate::{Place, gate};
@@ -75,6 +75,13 @@ impl Outgoing {
         self.busy
     }
 
+    /// Whether it has something to do that waits for nothing.
+    pub(crate) fn has_news(&self) -> bool {
+        self.owes_news
+            || self.refused
+            || self.spans.front().is_some_and(|it| it.0 <= self.writer.consumed)
+    }
+
     /// Starts to fetch the line that a reply would go in. Any sooner, and the peer's poll would take it back.
     #[inline(always)]
     pub(crate) fn expect_reply(&self, to: &Connection) {
@@ -136,11 +143,7 @@ impl Outgoing {
         }
         self.writer.publish(&to.outbound, Record { kind, len });
         self.limit = self.writer.room::<View>().min(GATHERED_LEN);
-        // No fence is needed: the reader watches on for a while after it has asked for the bell.
-        match to.outbound.load(BELL_BIT, Relaxed) {
-            0 => {}
-            bit => to.ring_bell(bit),
-        }
+        to.announce_record();
     }
 
     #[inline(always)]

@@ -11,6 +11,7 @@ mod flow;
 pub mod frame;
 mod inbox;
 mod port;
+mod sleep;
 mod work;
 
 use std::time::Duration;
@@ -18,6 +19,7 @@ use std::time::Duration;
 pub use flow::{Flow, Gauge};
 pub use inbox::Inbox;
 pub use port::Port;
+pub use sleep::{NAP, Sleep};
 pub use work::{Action, Outcome, Remote, Segment, Work, copy_short, racy_copy};
 
 /// A link's index in its context. The protocol chooses it, and may use it again after

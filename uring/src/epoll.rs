@@ -6,7 +6,7 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 
 use crate::ring::{Event, Request};
 
@@ -82,6 +82,17 @@ impl Epoll {
             Err(error) => return Err(error),
         }
         Ok(())
+    }
+
+    pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {
+        self.set.as_fd()
+    }
+
+    /// Whether the last round found nothing, so that whatever is ready next signals the set.
+    pub(crate) fn is_idle(&self) -> bool {
+        (self.turns.end == 0 || self.registered == 0)
+            && self.unread.1.is_empty()
+            && self.refused.is_empty()
     }
 
     /// The next event, which must then be [consumed](Self::consume).

@@ -4,7 +4,7 @@
 //! socket stays open until its requests have ended or the ring has [forgotten](Ring::forget) them.
 
 use std::io;
-use std::os::fd::RawFd;
+use std::os::fd::{BorrowedFd, RawFd};
 
 use crate::epoll::Epoll;
 use crate::uring::Uring;
@@ -119,6 +119,29 @@ impl Ring {
             Backend::Epoll(epoll) => epoll.consume(left),
         }
         true
+    }
+
+    /// A descriptor that every later event signals.
+    pub(crate) fn arm(&mut self) -> io::Result<BorrowedFd<'_>> {
+        match &mut self.backend {
+            Backend::Uring(uring) => uring.arm(),
+            Backend::Epoll(epoll) => Ok(epoll.descriptor()),
+        }
+    }
+
+    pub(crate) fn disarm(&mut self) {
+        if let Backend::Uring(uring) = &mut self.backend {
+            uring.disarm();
+        }
+    }
+
+    /// Whether the kernel has every request, and no event is left to handle.
+    pub(crate) fn is_idle(&mut self) -> bool {
+        self.requests.0.is_empty()
+            && match &mut self.backend {
+                Backend::Uring(uring) => uring.is_idle(),
+                Backend::Epoll(epoll) => epoll.is_idle(),
+            }
     }
 
     /// Lets every socket be closed, though its requests have not ended.

@@ -1,8 +1,10 @@
 //! A context's TCP links, behind the transport trait.
 
 use std::net::TcpStream;
+use std::os::fd::BorrowedFd;
+use std::time::Duration;
 
-use weftline_transport::{Action, Flow, LinkId, Reach, Sink, Transport, Work};
+use weftline_transport::{Action, Flow, LinkId, Reach, Sink, Sleep, Transport, Work};
 
 use crate::bulk::{self, Direction};
 use crate::link::{self, Link};
@@ -225,5 +227,21 @@ impl Transport for Tcp {
         self.ring.forget();
         self.links.drain(..).flatten().for_each(|mut link| link.end(""));
         true
+    }
+}
+
+impl Sleep for Tcp {
+    fn arm(&mut self, _blocked: bool) -> std::io::Result<Option<BorrowedFd<'_>>> {
+        self.latest.hot_polls = 0;
+        self.has_links().then(|| self.ring.arm()).transpose()
+    }
+
+    fn rest(&mut self, _now: Duration) -> Duration {
+        let is_idle = !self.has_links() || (self.busy.is_empty() && self.ring.is_idle());
+        if is_idle { Duration::MAX } else { Duration::ZERO }
+    }
+
+    fn disarm(&mut self) {
+        self.ring.disarm();
     }
 }

@@ -5,11 +5,12 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::RawFd;
-use std::sync::atomic::{AtomicU16, Ordering};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::sync::atomic::{AtomicU16, Ordering, fence};
 
 use io_uring::types::{BufRingEntry, CancelBuilder, Fd, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode};
+use rustix::event::{EventfdFlags, eventfd};
 use weftline_topology::NodeMemory;
 
 use crate::Error;
@@ -36,6 +37,8 @@ pub(crate) struct Uring {
     /// What was [read ahead](Self::read_ahead): for which receive, and the part that is not yet handled.
     ahead: Box<[u8]>,
     unread: (u64, Range<usize>),
+    /// Deferred work wakes nobody who polls the ring's own descriptor, but it does signal this.
+    bell: Option<OwnedFd>,
 }
 
 impl Uring {
@@ -60,7 +63,17 @@ impl Uring {
         unsafe { uring.submitter().register_buf_ring_with_flags(base as u64, buffers, GROUP, 0) }?;
         let memory = Some(memory);
         let (ahead, unread) = (vec![0; BUFFER_LEN].into(), (0, 0..0));
-        let mut ring = Self { uring, memory, base, buffers, tail: 0, current: None, ahead, unread };
+        let mut ring = Self {
+            uring,
+            memory,
+            base,
+            buffers,
+            tail: 0,
+            current: None,
+            ahead,
+            unread,
+            bell: None,
+        };
         (0..buffers).for_each(|id| ring.provide(id));
         Ok(ring)
     }
@@ -107,6 +120,33 @@ impl Uring {
             Err(Some(libc::EINTR | libc::EAGAIN | libc::EBUSY)) => Ok(()),
             _ => entered.map(drop),
         }
+    }
+
+    pub(crate) fn arm(&mut self) -> io::Result<BorrowedFd<'_>> {
+        if self.bell.is_none() {
+            let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
+            self.uring.submitter().register_eventfd(bell.as_raw_fd())?;
+            self.bell = Some(bell);
+        }
+        self.uring.completion().enable_eventfd();
+        // The kernel raises its flag and then reads ours.
+        fence(Ordering::SeqCst);
+        Ok(self.bell.as_ref().expect("it was just made").as_fd())
+    }
+
+    pub(crate) fn disarm(&mut self) {
+        self.uring.completion().disable_eventfd();
+    }
+
+    /// Whether everything so far has been submitted and handled.
+    pub(crate) fn is_idle(&mut self) -> bool {
+        let queue = self.uring.submission();
+        let is_due = !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
+        drop(queue);
+        !is_due
+            && self.uring.completion().is_empty()
+            && self.current.is_none()
+            && self.unread.1.is_empty()
     }
 
     /// Reads a socket without waiting for its receive to run. Returns whether that has made an event.

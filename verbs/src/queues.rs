@@ -1,12 +1,14 @@
 //! What a context's queue pairs share: a completion queue, a receive queue and a thread domain.
 
 use std::ffi::c_void;
+use std::io;
+use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::beacon::Beacon;
-use crate::error::created;
+use crate::error::{created, status};
 use crate::events::Signals;
 use crate::{Device, Error, sys};
 
@@ -24,6 +26,7 @@ pub(crate) struct NewPair {
 /// One context's queues. The control thread holds them too, but only to make queue pairs.
 pub struct Queues {
     pub(crate) cq: *mut sys::Cq,
+    channel: *mut sys::CompChannel,
     pub(crate) srq: *mut sys::Srq,
     /// The parent domain of `thread_domain` where the driver has them, else the device's domain.
     pub(crate) pd: *mut sys::Pd,
@@ -58,6 +61,7 @@ impl Queues {
         };
         let mut queues = Self {
             cq: null_mut(),
+            channel: null_mut(),
             srq: null_mut(),
             pd: device.pd,
             thread_domain: null_mut(),
@@ -69,9 +73,15 @@ impl Queues {
             device: Arc::clone(device),
         };
         queues.enter_thread_domain();
-        // SAFETY: the context is open, and the queue has no channel.
+        // SAFETY: the context is open.
+        queues.channel = created(unsafe { (library.ibv_create_comp_channel)(handle.context) })
+            .map_err(handle.failed("make a completion channel"))?;
+        // SAFETY: the channel is live, and owns the descriptor.
+        status(unsafe { libc::fcntl((*queues.channel).fd, libc::F_SETFL, libc::O_NONBLOCK) })
+            .map_err(handle.failed("watch completions"))?;
+        // SAFETY: the context is open, and the channel is live.
         let cq = unsafe {
-            (library.ibv_create_cq)(handle.context, completions as _, null_mut(), null_mut(), 0)
+            (library.ibv_create_cq)(handle.context, completions as _, null_mut(), queues.channel, 0)
         };
         queues.cq = created(cq).map_err(handle.failed("make a completion queue"))?;
         let attr = sys::SrqAttr { max_wr: receives as u32, max_sge: 1, srq_limit: 0 };
@@ -87,8 +97,24 @@ impl Queues {
         self.pairs.load(Ordering::Relaxed)
     }
 
+    /// Takes the channel's events, and asks for one at the next completion. Poll once more before
+    /// waiting, since a completion that is already in the queue raises none.
+    pub(crate) fn arm(&self) -> io::Result<BorrowedFd<'_>> {
+        let (library, mut cq, mut cq_context) = (self.device.library(), null_mut(), null_mut());
+        // SAFETY: the context, the queue and its channel are live, and the channel's descriptor does not
+        // block. Each event is acknowledged once.
+        unsafe {
+            while (library.ibv_get_cq_event)(self.channel, &mut cq, &mut cq_context) == 0 {
+                (library.ibv_ack_cq_events)(cq, 1);
+            }
+            let notify = (*self.device.handle.context).ops.req_notify_cq;
+            status(notify.ok_or(io::ErrorKind::Unsupported)?(self.cq, 0))?;
+            Ok(BorrowedFd::borrow_raw((*self.channel).fd))
+        }
+    }
+
     /// Makes a queue pair on them, with room for `depth` sends.
-    pub(crate) fn create_pair(&self, qp_type: u32, depth: u32) -> std::io::Result<NewPair> {
+    pub(crate) fn create_pair(&self, qp_type: u32, depth: u32) -> io::Result<NewPair> {
         let signals = Arc::<Signals>::default();
         let create = |max_inline_data| {
             let mut init = sys::QpInitAttr {
@@ -162,6 +188,9 @@ impl Drop for Queues {
             }
             if !self.cq.is_null() {
                 (library.ibv_destroy_cq)(self.cq);
+            }
+            if !self.channel.is_null() {
+                (library.ibv_destroy_comp_channel)(self.channel);
             }
             if self.pd != self.device.pd {
                 (library.ibv_dealloc_pd)(self.pd);

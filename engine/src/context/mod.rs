@@ -4,6 +4,7 @@ mod links;
 mod messages;
 mod options;
 mod rma;
+mod waiting;
 mod windows;
 
 use std::fmt;
@@ -24,13 +25,17 @@ use crate::mailbox::Command;
 use crate::memory::Sharing;
 use crate::patience::Patience;
 use crate::protocol::Protocol;
+use crate::sleep::Bed;
 use crate::wires::Wires;
 use crate::{
     Buffer, Completion, Counter, Endpoint, Error, ErrorKind, Level, Peer, Pool, Request, Result,
+    Waiting,
 };
 
 /// How long a dropped context keeps trying to send what it has accepted.
 const LINGER: Duration = Duration::from_secs(1);
+
+const SHORTEST_SLEEP: Duration = Duration::from_micros(200);
 
 /// One thread's share of an endpoint: a tx half and an rx half, each with its own completion queue.
 ///
@@ -48,6 +53,9 @@ pub struct Context {
     node: Option<usize>,
     /// Where it is pinned, if the engine pinned it. On a shared core an idle poll yields.
     placement: Option<Arc<Placement>>,
+    pub(crate) waiting: Waiting,
+    /// Made when it first sleeps.
+    bed: Option<Box<Bed>>,
     /// Which queue `take` tries first.
     rx_first: bool,
     not_send: PhantomData<*const ()>,
@@ -64,6 +72,8 @@ impl Context {
         let protocol = Protocol::new(shared, index as u16);
         shared.commands.send(Command::Opened { context: index as u16, queues, node });
         Ok(Self {
+            waiting: shared.settings.waiting,
+            bed: None,
             wires,
             protocol,
             endpoint,
@@ -121,11 +131,16 @@ impl Context {
     #[inline]
     pub fn poll(&mut self) -> usize {
         let active = self.progress();
-        let ready = self.protocol.tx.ready() + self.protocol.rx.ready();
+        let ready = self.ready();
         if !active && ready == 0 && self.placement.as_ref().is_some_and(|it| it.is_crowded()) {
             std::thread::yield_now();
         }
         ready
+    }
+
+    #[inline]
+    fn ready(&self) -> usize {
+        self.protocol.tx.ready() + self.protocol.rx.ready()
     }
 
     /// As `poll`, but returns whether it found anything.
@@ -232,9 +247,10 @@ impl Context {
         from: Option<Peer>,
         timeout: Duration,
     ) -> Result<(usize, u64)> {
-        wait_for(counters, timeout, &self.wires.platform.clone(), || {
+        wait_for(counters, timeout, &self.wires.platform.clone(), |patience| {
             from.map_or(Ok(()), |peer| self.protocol.check_source(peer))?;
-            self.poll();
+            // Another context may be the one that counts, and it does not wake this one.
+            self.pause(patience, (patience.waited() / 8).max(SHORTEST_SLEEP));
             Ok(())
         })
     }
@@ -248,7 +264,9 @@ impl Context {
         let mut patience = Patience::new(timeout);
         loop {
             match check(self)? {
-                None if patience.lasts(&self.wires.platform) => _ = self.poll(),
+                None if patience.lasts(&self.wires.platform) => {
+                    self.pause(&mut patience, Duration::MAX)
+                }
                 outcome => return Ok(outcome),
             }
         }
@@ -259,6 +277,8 @@ impl Drop for Context {
     fn drop(&mut self) {
         self.protocol.desk().closing.store(true, Ordering::Release);
         if !(std::thread::panicking() || self.wires.platform.is_dead()) {
+            // No event says that a peer's kernel has acknowledged.
+            self.waiting = Waiting::Spin;
             self.submit();
             let settle =
                 |context: &mut Self| Ok(context.protocol.settle(&mut context.wires).then_some(()));

@@ -9,7 +9,10 @@ use crate::mailbox::{MAX_UNREAD, Mail};
 impl<N: Network> Control<N> {
     pub(super) fn read_device_events(&mut self) {
         let Ok(opened) = self.shared.device.clone() else { return };
-        for news in opened.read_events() {
+        let all_news = opened.read_events();
+        // One may have been about a queue pair, which its context must look into.
+        self.shared.desks.iter().for_each(|desk| desk.alarm.ring());
+        for news in all_news {
             self.sessions.values_mut().for_each(|session| session.choice.stale = true);
             // A driver may report one change of its port several times.
             let is_up = news == DeviceEvent::PortUp;
@@ -31,7 +34,7 @@ impl<N: Network> Control<N> {
             }
             for (state, desk) in self.contexts.iter().zip(&self.shared.desks) {
                 if matches!(state, ContextState::Open(_)) && desk.mail.len() < MAX_UNREAD {
-                    desk.mail.push(Mail::Device(event.clone()));
+                    desk.deliver(Mail::Device(event.clone()));
                 }
             }
         }

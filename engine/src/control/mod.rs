@@ -217,7 +217,7 @@ impl<N: Network> Control<N> {
 
     fn tell(&self, context: u16, event: Mail) {
         if !matches!(self.contexts[usize::from(context)], ContextState::Closed) {
-            self.shared.desks[usize::from(context)].mail.push(event);
+            self.shared.desks[usize::from(context)].deliver(event);
         }
     }
 

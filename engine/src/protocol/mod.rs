@@ -94,6 +94,8 @@ pub(crate) struct Protocol {
     yielding: u8,
     /// The level of operations that name none.
     pub(crate) level: Level,
+    /// Whether its user may sleep while waiting for a window's counter.
+    pub(crate) sleeps: bool,
 
     links: Slab<Link>,
     /// Every way in which the user or a message has named a live link.
@@ -156,6 +158,7 @@ impl Protocol {
             urgent: false,
             yielding: 0,
             level: settings.level,
+            sleeps: settings.waiting != crate::Waiting::Spin,
             links: Slab::default(),
             named: HashMap::default(),
             last: Default::default(),

@@ -146,7 +146,10 @@ impl Access {
         }
         let event = (terms.events || self.immediate.is_some())
             .then(|| Event { offset: self.ranges.get(0, len).0, immediate: self.immediate });
-        let noted = counter.is_some() || event.is_some() || terms.counted;
+        let noted = counter.is_some()
+            || event.is_some()
+            || terms.counted
+            || (bump.is_some() && terms.sleeps);
         let note = noted.then_some(Note { touch, len: len as u64, counter, event });
         // An empty access that only the NIC need hear of must not wait for the target's poll.
         let path = if len == 0 && link.wire.is_native() { Path::Native } else { path };

@@ -9,7 +9,7 @@ use std::collections::BinaryHeap;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use weftline_transport::{Flow, LinkId};
+use weftline_transport::{Flow, LinkId, NAP};
 
 use super::Protocol;
 use super::link::State;
@@ -241,6 +241,28 @@ impl Protocol {
             let reason = format!("nothing has been acknowledged for {lasted:.1?}; check the path");
             self.lose_link(wires, id, &reason);
         }
+    }
+
+    /// It changes when an operation ends, even a silent one.
+    pub(crate) fn tally(&self) -> [usize; 3] {
+        [self.ops.len(), self.tx.ready(), self.rx.ready()]
+    }
+
+    /// After a submit, whether something waits for room.
+    pub(crate) fn is_blocked(&self) -> bool {
+        !self.listed.is_empty()
+    }
+
+    /// How long it needs no poll, if its transports were armed knowing whether it was `blocked`. It must
+    /// wake for each sweep, which is also how peers know that it polls.
+    pub(crate) fn rest(&self, now: Duration, blocked: bool) -> Duration {
+        let is_closing = |&id: &LinkId| self.links.get(id).is_some_and(|it| it.closing.is_some());
+        if self.watch.cursor.is_some() || (self.is_blocked() && !blocked) {
+            return Duration::ZERO;
+        }
+        let sweep = Duration::from_millis((self.timeout_ms() / SWEEPS_A_TIMEOUT).max(25));
+        let rest = if self.listed.iter().any(is_closing) { NAP } else { sweep };
+        self.watch.deadlines.peek().map_or(rest, |next| rest.min(next.0.0.saturating_sub(now)))
     }
 
     /// Has a receive fail at `deadline`, unless it has matched by then.

@@ -59,6 +59,7 @@ pub(super) struct Served {
     nic_counters: Vec<(u32, ExposedCounters)>,
     pub(super) accesses: Option<Counter>,
     short_name: u32,
+    sleeps: bool,
     pub(super) changes: VecDeque<Change>,
     /// Why a peer that is lost may still write to it.
     haunted: Option<Error>,
@@ -80,6 +81,7 @@ impl Served {
             nic_atomics: self.options.domain == AtomicDomain::Nic,
             events: self.options.events,
             counted: self.accesses.is_some(),
+            sleeps: self.sleeps,
             counters: self.counters.len() as u32,
             counts_bytes: self.options.counter_kind == CounterKind::Bytes,
             nic_counters: self
@@ -163,6 +165,7 @@ impl Protocol {
             accesses: accesses.clone(),
             short_name: self.short_names.next_index(),
             changes: VecDeque::new(),
+            sleeps: self.sleeps,
             haunted: None,
         };
         served.resize_counters(options.counters, wires.device())?;

@@ -40,6 +40,7 @@ mod reports;
 mod rma;
 mod settings;
 mod simulated;
+mod sleeping;
 mod streams;
 mod teardown;
 mod threads;

@@ -9,11 +9,13 @@ mod link;
 mod request;
 pub(crate) mod slots;
 
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use weftline_transport::{Flow, LinkId, Outcome, Reach, Sink, Transport, Work};
+use weftline_transport::{Flow, LinkId, NAP, Outcome, Reach, Sink, Sleep, Transport, Work};
 
 use crate::{Device, Error, QueuePair, Queues, sys};
 use link::{FIRST_CREDIT, Link, Supplies};
@@ -439,5 +441,22 @@ impl Transport for Rc {
             .flatten()
             .filter_map(|mut link| (!link.pair.destroy()).then_some(()));
         stuck.count() == 0
+    }
+}
+
+impl Sleep for Rc {
+    fn arm(&mut self, _blocked: bool) -> std::io::Result<Option<BorrowedFd<'_>>> {
+        if self.unread.is_empty() {
+            self.unread = 0..0;
+        }
+        (!self.by_number.is_empty()).then(|| self.queues.arm()).transpose()
+    }
+
+    fn rest(&mut self, _now: Duration) -> Duration {
+        match self.unread.end > 0 || self.short {
+            true => Duration::ZERO,
+            false if self.ending.is_empty() => Duration::MAX,
+            false => NAP,
+        }
     }
 }

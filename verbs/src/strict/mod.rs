@@ -9,10 +9,11 @@
 //! | `model` | What a device has, and its limits. |
 //! | `table` | The C objects, and the table of functions. |
 //! | `state` | What one network knows. |
-//! | `devices`, `memory`, `queues`, `connect`, `posting` | The verbs, with their checks. |
+//! | `devices`, `memory`, `queues`, `channels`, `connect`, `posting` | The verbs, with their checks. |
 //! | `wire` | What the NICs do with requests, late and out of order. |
 //! | `datagrams` | UD queue pairs, address handles, and packets that are lost, repeated or late. |
 
+mod channels;
 mod connect;
 mod datagrams;
 mod devices;
@@ -61,6 +62,7 @@ impl Network {
     /// delays and the garbage.
     pub fn start(seed: u64, nics: &[Nic]) -> Self {
         let (network, start) = (Self::new(seed, nics), Instant::now());
+        network.lock().has_thread = true;
         std::thread::spawn(move || {
             loop {
                 std::thread::sleep(TIMER);

@@ -28,6 +28,8 @@ pub(super) struct CompletionQueue {
     depth: usize,
     pub(super) entries: VecDeque<Entry>,
     pub(super) overrun: bool,
+    pub(super) channel: Option<Id>,
+    pub(super) is_armed: bool,
 }
 
 pub(super) struct ReceiveQueue {
@@ -64,6 +66,9 @@ impl State {
         let queue = &mut self.completion_queues[cq];
         if queue.entries.len() < queue.depth {
             queue.entries.push_back(entry);
+            if let Some(channel) = queue.channel.filter(|_| std::mem::take(&mut queue.is_armed)) {
+                self.channels[channel].raise(queue.element);
+            }
         } else if !std::mem::replace(&mut queue.overrun, true) {
             let (context, element, depth) = (queue.context, queue.element, queue.depth);
             self.violate(format!("a completion queue of {depth} entries overran"));
@@ -92,13 +97,17 @@ pub(super) extern "C" fn create_cq(
     context: &Object<sys::Context>,
     cqe: c_int,
     cq_context: *mut c_void,
-    channel: *mut c_void,
+    channel: Option<&Object<sys::CompChannel>>,
     _vector: c_int,
 ) -> Made<sys::Cq> {
     context.make("create_cq", |state| {
         let most = state.nic(context.id)?.max_cqe;
         require!((1..=most).contains(&(cqe as u32)), "{cqe} entries, but max_cqe is {most}");
-        require!(channel.is_null(), "the strict NIC has no completion channels");
+        let channel = channel.map(|channel| channel.id);
+        if let Some(channel) = channel {
+            state.channels.get(channel)?;
+            state.channels.hold(channel);
+        }
         let raw = sys::Cq { cq_context, cqe, ..Default::default() };
         let made = context.child(state.completion_queues.next_id(), raw);
         state.contexts.hold(context.id);
@@ -108,6 +117,8 @@ pub(super) extern "C" fn create_cq(
             depth: cqe as usize,
             entries: VecDeque::new(),
             overrun: false,
+            channel,
+            is_armed: false,
         });
         Ok(made)
     })
@@ -118,6 +129,10 @@ pub(super) extern "C" fn destroy_cq(cq: &Object<sys::Cq>) -> c_int {
         state.check_unused(state.completion_queues.is_held(cq.id))?;
         let queue = state.completion_queues.remove(cq.id)?;
         state.contexts.let_go(queue.context);
+        if let Some(channel) = queue.channel {
+            state.channels.let_go(channel);
+            state.channels[channel].events.retain(|&element| element != queue.element);
+        }
         state.contexts[queue.context].retain_events(|event| event.1 != queue.element);
         Ok(())
     });

@@ -4,8 +4,11 @@ use std::collections::{BTreeSet, VecDeque};
 use std::ffi::c_int;
 use std::fs::File;
 use std::io::{Read, Write};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::channels::Channel;
 use super::datagrams::{AddressHandle, Packet};
 use super::memory::{Region, Store};
 use super::queues::{CompletionQueue, Pair, ReceiveQueue};
@@ -167,6 +170,10 @@ pub(super) struct State {
     pub(super) thread_domains: Table<Id>,
     pub(super) regions: Table<Region>,
     pub(super) completion_queues: Table<CompletionQueue>,
+    pub(super) channels: Table<Channel>,
+    /// Without a thread nothing happens to a sleeper, so a simulation's channels spare their descriptors.
+    pub(super) has_thread: bool,
+    pub(super) common_bell: Option<Arc<OwnedFd>>,
     pub(super) receive_queues: Table<ReceiveQueue>,
     pub(super) pairs: Table<Pair>,
     pub(super) address_handles: Table<AddressHandle>,
@@ -293,6 +300,7 @@ impl State {
             ("thread domain", self.thread_domains.iter().count()),
             ("region", self.regions.iter().count()),
             ("completion queue", self.completion_queues.iter().count()),
+            ("completion channel", self.channels.iter().count()),
             ("shared receive queue", self.receive_queues.iter().count()),
             ("queue pair", self.pairs.iter().count()),
             ("address handle", self.address_handles.iter().count()),

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
 use super::state::{Answer, Id, State};
-use super::{Network, connect, datagrams, devices, memory, posting, queues};
+use super::{Network, channels, connect, datagrams, devices, memory, posting, queues};
 use crate::{Library, sys};
 
 /// The verbs that [`Network::fail`] can make fail.
@@ -29,6 +29,7 @@ pub const FALLIBLE_VERBS: &[&str] = &[
     "reg_mr",
     "reg_dmabuf_mr",
     "dereg_mr",
+    "create_comp_channel",
     "create_cq",
     "destroy_cq",
     "create_srq",
@@ -147,6 +148,10 @@ pub(super) fn library() -> Library {
         ibv_dealloc_pd: entry!(memory::dealloc_pd),
         ibv_reg_mr: entry!(memory::reg_mr),
         ibv_dereg_mr: entry!(memory::dereg_mr),
+        ibv_create_comp_channel: entry!(channels::create),
+        ibv_destroy_comp_channel: entry!(channels::destroy),
+        ibv_get_cq_event: entry!(channels::get_event),
+        ibv_ack_cq_events: entry!(channels::ack_events),
         ibv_create_cq: entry!(queues::create_cq),
         ibv_destroy_cq: entry!(queues::destroy_cq),
         ibv_create_srq: entry!(queues::create_srq),
@@ -167,6 +172,7 @@ pub(super) fn library() -> Library {
 pub(super) fn ops() -> sys::Ops {
     sys::Ops {
         poll_cq: entry!(posting::poll_cq),
+        req_notify_cq: entry!(channels::req_notify_cq),
         post_send: entry!(posting::post_send),
         post_srq_recv: entry!(posting::post_srq_recv),
         ..Default::default()

@@ -21,10 +21,11 @@ macro_rules! check {
 
 check! {
     RawDevice <= ibv_device { node_type, transport_type, name }
-    Ops == ibv_context_ops { poll_cq, post_srq_recv, post_send }
+    Ops == ibv_context_ops { poll_cq, req_notify_cq, post_srq_recv, post_send }
     Context == ibv_context { device, ops, cmd_fd, async_fd, num_comp_vectors, mutex, abi_compat }
     ParentDomainInitAttr == ibv_parent_domain_init_attr { pd, td, comp_mask }
     Pd == ibv_pd { context, handle }
+    CompChannel == ibv_comp_channel { context, fd, refcnt }
     Cq <= ibv_cq { context, channel, cq_context, handle, cqe }
     Srq <= ibv_srq { context }
     Qp <= ibv_qp { context, qp_context, handle, qp_num }

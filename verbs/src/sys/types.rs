@@ -108,7 +108,8 @@ plain! {
     Ops {
         _before_poll: [usize; 11],
         poll_cq: Option<PollCq>,
-        _before_srq: [usize; 8],
+        req_notify_cq: Option<unsafe extern "C" fn(*mut Cq, c_int) -> c_int>,
+        _before_srq: [usize; 7],
         post_srq_recv: Option<PostSrqRecv>,
         _before_send: [usize; 4],
         post_send: Option<PostSend>,
@@ -135,6 +136,7 @@ plain! {
     }
     ParentDomainInitAttr { pd: *mut Pd, td: *mut c_void, comp_mask: u32, _allocators: [usize; 3] }
     Pd { context: *mut Context, handle: u32 }
+    CompChannel { context: *mut Context, fd: c_int, refcnt: c_int }
     /// The start of `ibv_cq`.
     Cq { context: *mut Context, channel: *mut c_void, cq_context: *mut c_void, handle: u32, cqe: c_int }
     /// The start of `ibv_srq`.

@@ -10,11 +10,12 @@ mod raw;
 mod sends;
 
 use std::mem::ManuallyDrop;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use weftline_transport::Port;
+use weftline_transport::{NAP, Port, Sleep};
 
 use crate::rc::slots::{RECEIVE, Slot, Slots};
 use crate::{Device, Error, Queues, sys};
@@ -296,6 +297,16 @@ impl Port for Ud {
 
     fn retire(&mut self, address: UdAddress) {
         self.sends.retire(address.0);
+    }
+}
+
+impl Sleep for Ud {
+    fn arm(&mut self, _blocked: bool) -> std::io::Result<Option<BorrowedFd<'_>>> {
+        self.pair.queues.arm().map(Some)
+    }
+
+    fn rest(&mut self, _now: Duration) -> Duration {
+        if let State::Working = self.state { Duration::MAX } else { NAP }
     }
 }
 
