@@ -15,6 +15,7 @@ mod epoll;
 mod link;
 mod outbox;
 mod ring;
+mod sentry;
 mod tcp;
 mod udp;
 mod uring;

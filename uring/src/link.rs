@@ -88,6 +88,10 @@ impl Link {
         u64::from(self.id) << 2 | request
     }
 
+    pub(crate) fn sockets(&self) -> impl Iterator<Item = &Socket> {
+        std::iter::once(&self.socket).chain(&self.bulk)
+    }
+
     pub(crate) fn set_bulk(&mut self, socket: Socket) {
         self.bulk.get_or_insert(socket);
     }
@@ -95,7 +99,7 @@ impl Link {
     #[cold]
     pub(crate) fn end(&mut self, reason: impl ToString) {
         self.ending.get_or_insert_with(|| reason.to_string());
-        for socket in [Some(&self.socket), self.bulk.as_ref()].into_iter().flatten() {
+        for socket in self.sockets() {
             // It fails only on a socket that is already down.
             let _ = socket.shutdown(Shutdown::Both);
         }

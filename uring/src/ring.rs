@@ -121,10 +121,16 @@ impl Ring {
         true
     }
 
-    /// A descriptor that every later event signals.
-    pub(crate) fn arm(&mut self) -> io::Result<BorrowedFd<'_>> {
+    /// A descriptor that every later event signals. Each socket must be among the `new` ones once.
+    pub(crate) fn arm<'s>(
+        &mut self,
+        mut new: impl Iterator<Item = BorrowedFd<'s>>,
+    ) -> io::Result<BorrowedFd<'_>> {
         match &mut self.backend {
-            Backend::Uring(uring) => uring.arm(),
+            Backend::Uring(uring) => {
+                let sentry = uring.arm()?;
+                new.try_for_each(|socket| sentry.watch(socket)).map(|()| sentry.descriptor())
+            }
             Backend::Epoll(epoll) => Ok(epoll.descriptor()),
         }
     }

@@ -1,7 +1,7 @@
 //! A context's TCP links, behind the transport trait.
 
 use std::net::TcpStream;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use weftline_transport::{Action, Flow, LinkId, Reach, Sink, Sleep, Transport, Work};
@@ -39,6 +39,8 @@ pub struct Tcp {
     chunks: Chunks,
     latest: Latest,
     stride: usize,
+    /// The links with sockets that are new since it was last armed. `None` means all of them.
+    fresh: Option<Vec<LinkId>>,
 }
 
 impl Tcp {
@@ -54,6 +56,7 @@ impl Tcp {
             chunks: Chunks::new(),
             latest: Latest::default(),
             stride: bulk::stride(false),
+            fresh: None,
         })
     }
 
@@ -73,7 +76,13 @@ impl Tcp {
         if let Some(Some(state)) = self.links.get_mut(link as usize) {
             state.set_bulk(stream.into());
             list(&mut self.busy, state, link);
+            self.note_socket(link);
         }
+    }
+
+    fn note_socket(&mut self, link: LinkId) {
+        self.fresh.take_if(|fresh| fresh.len() > self.links.len());
+        self.fresh.iter_mut().for_each(|fresh| fresh.push(link));
     }
 
     /// Tries the hot link, if there is one. Returns whether the ring can wait for the next poll.
@@ -135,6 +144,7 @@ impl Transport for Tcp {
             self.links.resize_with(link as usize + 1, || None);
         }
         self.count += 1;
+        self.note_socket(link);
         self.links[link as usize] = Some(Link::new(link, stream.into(), &mut self.ring.requests));
     }
 
@@ -233,7 +243,14 @@ impl Transport for Tcp {
 impl Sleep for Tcp {
     fn arm(&mut self, _blocked: bool) -> std::io::Result<Option<BorrowedFd<'_>>> {
         self.latest.hot_polls = 0;
-        self.has_links().then(|| self.ring.arm()).transpose()
+        if !self.has_links() {
+            return Ok(None);
+        }
+        let fresh = self.fresh.get_or_insert_with(|| (0..self.links.len() as LinkId).collect());
+        let links = fresh.iter().filter_map(|&id| self.links.get(id as usize)?.as_ref());
+        let descriptor = self.ring.arm(links.flat_map(Link::sockets).map(AsFd::as_fd))?;
+        fresh.clear();
+        Ok(Some(descriptor))
     }
 
     fn rest(&mut self, _now: Duration) -> Duration {

@@ -5,20 +5,21 @@
 
 use std::io;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsRawFd, RawFd};
 use std::sync::atomic::{AtomicU16, Ordering, fence};
 
 use io_uring::types::{BufRingEntry, CancelBuilder, Fd, Timespec};
 use io_uring::{EnterFlags, IoUring, cqueue, opcode};
-use rustix::event::{EventfdFlags, eventfd};
 use weftline_topology::NodeMemory;
 
 use crate::Error;
 use crate::ring::{Event, Request};
+use crate::sentry::Sentry;
 use crate::udp::Shape;
 
 const SUBMISSIONS: u32 = 64;
 const COMPLETIONS: u32 = 256;
+const MOST_DOUBTS: u8 = 8;
 const GROUP: u16 = 0;
 /// Room for the ring of buffer descriptors, ahead of the buffers.
 const DESCRIPTORS_LEN: usize = 4096;
@@ -37,8 +38,9 @@ pub(crate) struct Uring {
     /// What was [read ahead](Self::read_ahead): for which receive, and the part that is not yet handled.
     ahead: Box<[u8]>,
     unread: (u64, Range<usize>),
-    /// Deferred work wakes nobody who polls the ring's own descriptor, but it does signal this.
-    bell: Option<OwnedFd>,
+    sentry: Option<Sentry>,
+    /// How many times in a row it was idle but for the kernel's flag.
+    doubts: u8,
 }
 
 impl Uring {
@@ -72,7 +74,8 @@ impl Uring {
             current: None,
             ahead,
             unread,
-            bell: None,
+            sentry: None,
+            doubts: 0,
         };
         (0..buffers).for_each(|id| ring.provide(id));
         Ok(ring)
@@ -122,16 +125,16 @@ impl Uring {
         }
     }
 
-    pub(crate) fn arm(&mut self) -> io::Result<BorrowedFd<'_>> {
-        if self.bell.is_none() {
-            let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-            self.uring.submitter().register_eventfd(bell.as_raw_fd())?;
-            self.bell = Some(bell);
+    pub(crate) fn arm(&mut self) -> io::Result<&Sentry> {
+        if self.sentry.is_none() {
+            let sentry = Sentry::new()?;
+            self.uring.submitter().register_eventfd(sentry.bell.as_raw_fd())?;
+            self.sentry = Some(sentry);
         }
         self.uring.completion().enable_eventfd();
         // The kernel raises its flag and then reads ours.
         fence(Ordering::SeqCst);
-        Ok(self.bell.as_ref().expect("it was just made").as_fd())
+        Ok(self.sentry.as_ref().expect("it was just made"))
     }
 
     pub(crate) fn disarm(&mut self) {
@@ -141,12 +144,14 @@ impl Uring {
     /// Whether everything so far has been submitted and handled.
     pub(crate) fn is_idle(&mut self) -> bool {
         let queue = self.uring.submission();
-        let is_due = !queue.is_empty() || queue.taskrun() || queue.cq_overflow();
+        let (is_due, is_flagged) = (!queue.is_empty() || queue.cq_overflow(), queue.taskrun());
         drop(queue);
-        !is_due
-            && self.uring.completion().is_empty()
-            && self.current.is_none()
-            && self.unread.1.is_empty()
+        let has_events = self.current.is_some() || !self.unread.1.is_empty();
+        let is_busy = is_due || has_events || !self.uring.completion().is_empty();
+        // The flag can be raised just after its work has run, and then stays up until there is more.
+        self.doubts = if is_flagged && !is_busy { self.doubts + 1 } else { 0 };
+        self.doubts %= MOST_DOUBTS;
+        !is_busy && self.doubts == 0
     }
 
     /// Reads a socket without waiting for its receive to run. Returns whether that has made an event.

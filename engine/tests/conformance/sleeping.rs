@@ -1,6 +1,7 @@
 //! A context that sleeps is woken by everything that it could be waiting for.
 //!
-//! The endpoints' timeout is so long that no sweep could stand in for a lost wake-up.
+//! The endpoints' timeout is so long that no sweep could stand in for a lost wake-up. A wait's own timer
+//! may be left from an earlier one, so it is set well past what a wait is allowed.
 
 use std::os::fd::AsRawFd;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -54,7 +55,7 @@ fn duet(
 #[track_caller]
 fn finish(context: &mut Context, request: Request) -> Completion {
     let start = Stopwatch::start();
-    let done = context.wait(request, PATIENCE).unwrap().ok().unwrap();
+    let done = context.wait(request, PATIENCE * 3).unwrap().ok().unwrap();
     assert!(start.elapsed() < PATIENCE, "only the timeout woke it");
     done
 }
@@ -62,7 +63,7 @@ fn finish(context: &mut Context, request: Request) -> Completion {
 #[track_caller]
 fn idle(context: &mut Context) {
     let start = Stopwatch::start();
-    context.idle(PATIENCE);
+    context.idle(PATIENCE * 3);
     assert!(start.elapsed() < PATIENCE, "only the timeout woke it");
 }
 
