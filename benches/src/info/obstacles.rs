@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::path::Path;
 
 use weftline_topology::{Topology, locked_memory_limit};
-use weftline_verbs::{Error, Port};
+use weftline_verbs::{Choice, Error, Library, Port};
 
 use super::{list, probes};
 
@@ -45,7 +45,7 @@ pub fn find(
     found
 }
 
-fn names_in(directory: &Path) -> Vec<String> {
+pub fn names_in(directory: &Path) -> Vec<String> {
     let entries = fs::read_dir(directory).into_iter().flatten().flatten();
     let mut names = Vec::from_iter(entries.flat_map(|entry| entry.file_name().into_string()));
     names.sort();
@@ -71,11 +71,27 @@ fn rdma(ports: &Result<Vec<Port>, Error>, root: &Path) -> Vec<Obstacle> {
         Ok(ports) => found.extend(ports.iter().filter(|port| !port.active).map(port_down)),
     }
     if devices.is_empty() && ports.is_err() {
-        let text = "this host has none, so links to other hosts use TCP; load the NIC's driver, or \
+        let text = "there is no RDMA device, so links to other hosts use TCP; load the NIC's driver, or \
                     add a Soft-RoCE device with rdma link add rxe0 type rxe netdev INTERFACE";
         found.push(("RDMA device", text.to_owned()));
     }
     found
+}
+
+/// Why `choice` gave `error` and no port. An obstacle knows the cause better, where there is one.
+pub fn explain(error: &Error, choice: &Choice) -> String {
+    let mut ports = Library::system().and_then(Library::ports);
+    if let Ok(ports) = &mut ports {
+        ports.retain(|port| {
+            choice.device.as_ref().is_none_or(|name| *name == port.device)
+                && choice.port.is_none_or(|number| number == port.number)
+        });
+        if ports.is_empty() || ports.iter().any(|port| port.active) {
+            return error.to_string();
+        }
+    }
+    let first = rdma(&ports, Path::new("/")).into_iter().next();
+    first.map_or_else(|| error.to_string(), |(_, text)| text)
 }
 
 fn device_nodes(root: &Path) -> Vec<Obstacle> {
