@@ -122,7 +122,7 @@ impl Walk<'_> {
             };
         }
         let ends = step!(reach(host, self.flags));
-        step!(link_over_tcp(&ends[1], self.flags));
+        step!(link_over_tcp(&ends[1], wire, self.flags));
         if wire != Wire::Tcp {
             let ports = step!(find_ports(&ends));
             let route = step!(find_route(&ends, ports));
@@ -177,8 +177,9 @@ fn blame(error: &str, what: &str, remedy: String) -> Finding {
 }
 
 /// Endpoints meet over TCP, on verbs too, and not on the server's port.
-fn link_over_tcp(there: &End, flags: &Flags) -> Outcome<()> {
-    if let Some(other) = there.transport.required().filter(|_| there.transport != Wire::Tcp) {
+fn link_over_tcp(there: &End, wire: Wire, flags: &Flags) -> Outcome<()> {
+    let is_wanted = wire == Wire::Tcp || there.transport == Wire::Tcp;
+    if let Some(other) = there.transport.required().filter(|_| !is_wanted) {
         return Ok(((), Finding::new(Status::Skipped, format!("the server requires {other}"))));
     }
     let trip = time("tag_lat -s 8", Way::Tcp, flags).map_err(|error| {
