@@ -159,13 +159,6 @@ fn reach(host: &str, flags: &Flags) -> Outcome<[End; 2]> {
     passed(ends, detail)
 }
 
-/// The typical round trip of `test`, in microseconds.
-fn time(test: &str, way: Way, flags: &Flags) -> Result<f64, String> {
-    let outcome = trial::run(&trial::arguments(&format!("{test} -n 20 --verify"), way, flags))?;
-    let half = outcome.json["results"]["t_typical"].as_f64();
-    Ok(2.0 * half.ok_or("the test reported no latency")?)
-}
-
 /// A test's failure. Only silence is evidence of what `remedy` cures: any other error knows best.
 fn blame(error: &str, what: &str, remedy: String) -> Finding {
     let finding = Finding::from_error(error);
@@ -182,7 +175,7 @@ fn link_over_tcp(there: &End, wire: Wire, flags: &Flags) -> Outcome<()> {
     if let Some(other) = there.transport.required().filter(|_| !is_wanted) {
         return Ok(((), Finding::new(Status::Skipped, format!("the server requires {other}"))));
     }
-    let trip = time("tag_lat -s 8", Way::Tcp, flags).map_err(|error| {
+    let trip = trial::round_trip("tag_lat -s 8", Way::Tcp, flags).map_err(|error| {
         let remedy = "endpoints listen on ports that the kernel picks, on verbs too: let the range \
                       net.ipv4.ip_local_port_range through between the two hosts, without NAT";
         blame(&error, "the two endpoints did not connect", remedy.into())
@@ -261,7 +254,7 @@ fn compare_mtus([here, there]: [&Rdma; 2], mtu: u32) -> Finding {
 
 /// Each side writes `size` bytes to the other in turn, which up to the MTU is one packet.
 fn write_both_ways(size: u32, flags: &Flags) -> Result<f64, String> {
-    time(&format!("write_lat -s {size}"), Way::Verbs(Connection::Rc), flags)
+    trial::round_trip(&format!("write_lat -s {size} --verify"), Way::Verbs(Connection::Rc), flags)
 }
 
 fn round_trip(kind: GidKind, flags: &Flags) -> Outcome<()> {

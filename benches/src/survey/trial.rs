@@ -7,6 +7,9 @@ use serde_json::Value;
 use crate::info::flags::Flags;
 use crate::plan::{Connection, Wire};
 
+/// Enough round trips to have a median.
+pub const FEW: u64 = 20;
+
 /// A transport, and on verbs its kind of queue pair.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Way {
@@ -97,4 +100,11 @@ pub fn run(arguments: &[String]) -> Result<Outcome, String> {
         json: json.ok_or_else(|| format!("weft {} wrote no results", test[0]))?,
         warnings: warnings.collect(),
     })
+}
+
+/// The median of a [`FEW`] round trips of a latency test that reports halves, in microseconds.
+pub fn round_trip(test: &str, way: Way, flags: &Flags) -> Result<f64, String> {
+    let outcome = run(&arguments(&format!("{test} -n {FEW}"), way, flags))?;
+    let half = outcome.json["results"]["t_typical"].as_f64();
+    Ok(2.0 * half.ok_or("the test reported no latency")?)
 }
