@@ -104,9 +104,8 @@ fn a_path_without_a_server_fails_at_tcp() {
 fn a_path_without_rdma_fails_at_the_device_unless_only_tcp_is_asked_for() {
     let _turn = turn();
     let (mut server, port) = Weft::serve("serve", "127.0.0.1");
-    for question in [json!(null), json!([1]), json!({"about": {"path": "\u{1b}[2J"}})] {
-        drop(tell(port, &json!({ "inquiry": question })));
-    }
+    let questions = [json!(null), json!([1]), json!({"about": {"path": "\u{1b}[2J"}})];
+    let _strangers = questions.map(|question| tell(port, &json!({ "inquiry": question })));
     server.await_text("stderr", "does not know the question");
     let info = format!("info --out_json --timeout 60 -p {port} 127.0.0.1");
     assert_path(&without_rdma(&info), "oofssss", &["install rdma-core"]);
