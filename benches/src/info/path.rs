@@ -37,6 +37,8 @@ struct Finding {
     status: Status,
     detail: String,
     remedy: Option<String>,
+    /// What the test said, where `detail` is our reading of it.
+    error: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -50,7 +52,7 @@ enum Status {
 
 impl Finding {
     fn new(status: Status, detail: impl Into<String>) -> Self {
-        Self { status, detail: detail.into(), remedy: None }
+        Self { status, detail: detail.into(), remedy: None, error: None }
     }
 
     fn remedy(self, remedy: impl Into<String>) -> Self {
@@ -104,8 +106,10 @@ impl Walk<'_> {
             Status::Skipped => "skipped",
         };
         self.page.line(format!("  {name:<11} {status:<8} {}", finding.detail).trim_end())?;
-        if let Some(remedy) = &finding.remedy {
-            self.page.line(format_args!("  {:<11} {:<8} {remedy}", "", "to fix:"))?;
+        for (label, text) in [("to fix:", &finding.remedy), ("error:", &finding.error)] {
+            if let Some(text) = text {
+                self.page.line(format_args!("  {:<11} {label:<8} {text}", ""))?;
+            }
         }
         self.steps.push(Step { name, finding });
         Ok(())
@@ -159,14 +163,17 @@ fn reach(host: &str, flags: &Flags) -> Outcome<[End; 2]> {
     passed(ends, detail)
 }
 
-/// A test's failure. Only silence is evidence of what `remedy` cures: any other error knows best.
+/// A test's failure, which is put down to the network unless it names another cause.
 fn blame(error: &str, what: &str, remedy: String) -> Finding {
-    let finding = Finding::from_error(error);
-    let refusals = ["ulimit", "the server runs", "the server requires", "CPU "];
-    if refusals.iter().any(|words| error.contains(words)) {
-        return finding;
+    let has = |words: &[&str]| words.iter().any(|word| error.contains(word));
+    if has(&["the server runs", "cannot reach a server", "went away"]) {
+        let remedy = "run weft serve there, which takes any test, and stays";
+        return Finding::from_error(error).remedy(remedy);
     }
-    Finding::new(Status::Failed, format!("{what} ({})", finding.detail)).remedy(remedy)
+    if has(&["ulimit", "the server requires", "CPU "]) {
+        return Finding::from_error(error);
+    }
+    Finding { error: Some(error.into()), ..Finding::new(Status::Failed, what).remedy(remedy) }
 }
 
 /// Endpoints meet over TCP, on verbs too, and not on the server's port.

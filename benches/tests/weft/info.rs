@@ -110,6 +110,10 @@ fn a_path_without_rdma_fails_at_the_device_unless_only_tcp_is_asked_for() {
     let info = format!("info --out_json --timeout 60 -p {port} 127.0.0.1");
     assert_path(&without_rdma(&info), "oofssss", &["install rdma-core"]);
     assert_path(&without_rdma(&format!("{info} --transport tcp")), "oosssss", &["8 bytes"]);
+
+    let (_server, port) = Weft::serve("read_lat", "127.0.0.1");
+    let ended = Weft::run(&format!("info --out_json --timeout 60 -p {port} 127.0.0.1"));
+    assert_path(&ended, "ofsssss", &["read_lat", "run weft serve there"]);
 }
 
 /// These break the network, and so run only in the guest of `scripts/rxe-vm`.
@@ -141,16 +145,21 @@ mod guest {
         }
     }
 
+    /// Both sides share a CPU and yield to each other, so a busy host does not slow each trip.
+    fn serve(flags: &str) -> (Weft, u16) {
+        Weft::serve(&format!("serve --cores 0 {flags}"), "10.77.0.1")
+    }
+
     /// From `rxe1` to a server, which its address puts on `rxe0`.
     fn check(port: u16, flags: &str) -> Ended {
-        Weft::run(&format!("info --out_json -d rxe1 -p {port} {flags} 10.77.0.1"))
+        Weft::run(&format!("info --out_json --cores 0 -d rxe1 -p {port} {flags} 10.77.0.1"))
     }
 
     #[test]
     #[ignore = "needs the guest: scripts/test runs it there"]
     fn a_sound_path_passes_and_mismatched_mtus_are_a_warning() {
         let _turn = turn();
-        let (_server, port) = Weft::serve("serve", "10.77.0.1");
+        let (_server, port) = serve("");
         let words = ["rxe1 port 1 (RoCE) here, rxe0", "1 (10.77.0.2, RoCE v2) here", "4096 bytes"];
         assert_path(&check(port, "--timeout 60"), "ooooooo", &words);
         let _mtu = Change::make("ip link set veth0 mtu 1500", "ip link set veth0 mtu 4200");
@@ -167,7 +176,7 @@ mod guest {
              ip link set spare0 up; ip link set spare1 up; rdma link add spare type rxe netdev spare0",
             "rdma link delete spare || true; ip link delete spare0",
         );
-        let (_server, port) = Weft::serve("serve -d spare -x 1", "10.77.0.1");
+        let (_server, port) = serve("-d spare -x 1");
         assert_path(&check(port, "-x 0"), "osofsss", &["no kind of GID", "drop -x"]);
         let rule =
             Change::make("ip rule add pref 5 to 10.78.0.1 unreachable", "ip rule del pref 5");
@@ -184,7 +193,7 @@ mod guest {
     #[ignore = "needs the guest: scripts/test runs it there"]
     fn a_network_that_drops_roce_or_only_its_full_packets_is_found_out() {
         let _turn = turn();
-        let (_server, port) = Weft::serve("serve -d rxe0", "10.77.0.1");
+        let (_server, port) = serve("-d rxe0");
         let firewall = Change::make(
             "ip rule add pref 5 iif veth0 ipproto udp dport 4791 blackhole",
             "ip rule del pref 5",
@@ -203,7 +212,7 @@ mod guest {
     #[ignore = "needs the guest: scripts/test runs it there"]
     fn a_firewall_that_opens_only_the_servers_port_fails_the_tcp_link() {
         let _turn = turn();
-        let (_server, port) = Weft::serve("serve", "10.77.0.1");
+        let (_server, port) = serve("");
         let _firewall = Change::make(
             &format!(
                 "ip rule add pref 3 ipproto tcp dport {port} lookup local
