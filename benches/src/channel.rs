@@ -1,6 +1,6 @@
 //! The side channel: one plain TCP connection between the client and the server.
 //!
-//! Each end writes `weft` and a 32-bit version. Then each message is a 32-bit length and that much
+//! Each end writes `weft`, a 32-bit version and eight zeros. Then each message is a 32-bit length and that much
 //! JSON. Numbers are big-endian. A thread reads the messages, so that waiting for one can time out.
 
 use std::io::{self, ErrorKind, Read, Write};
@@ -18,7 +18,7 @@ use crate::worker::{News, Note};
 
 const MAGIC: [u8; 4] = *b"weft";
 const VERSION: u32 = 6;
-const MAX_MESSAGE_LEN: u32 = 1 << 18;
+const MAX_MESSAGE_LEN: u32 = 1 << 20;
 /// The most characters of a peer's error that are shown.
 const MAX_ERROR_LEN: usize = 1000;
 const RETRY_PAUSE: Duration = Duration::from_millis(20);
@@ -41,6 +41,8 @@ pub enum Message {
     Barrier(Vec<Note>),
     /// Some thread has made progress lately.
     Progress,
+    /// This side was interrupted, so both should report what they have.
+    Cut,
     /// The client's result at one size.
     Row(Row),
     /// The last message of a run that succeeded.
@@ -48,6 +50,22 @@ pub enum Message {
     /// The last message of one that did not.
     Failed(String),
 }
+
+/// The error for a peer, which it names, that turns out to be perftest.
+#[derive(Debug)]
+pub struct StockPerftest(String);
+
+impl std::fmt::Display for StockPerftest {
+    fn fmt(&self, out: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            out,
+            "{} is a stock perftest; add --perftest and its flags here, or run weft there",
+            self.0
+        )
+    }
+}
+
+impl std::error::Error for StockPerftest {}
 
 /// What the main thread waits for.
 pub enum Event {
@@ -104,6 +122,7 @@ impl Listener {
                 Ok((socket, _)) => {
                     match Channel::open(socket.into(), "client", timeout, greeting) {
                         Ok(channel) => return Ok(channel),
+                        Err(error) if error.is::<StockPerftest>() => return Err(error),
                         Err(error) => tracing::warn!("{error:#}; still waiting for a client"),
                     }
                 }
@@ -153,17 +172,11 @@ impl Channel {
         )
     }
 
-    fn open(
-        mut stream: TcpStream,
-        role: &str,
-        timeout: Duration,
-        greeting: Duration,
-    ) -> Result<Self> {
+    fn open(stream: TcpStream, role: &str, timeout: Duration, greeting: Duration) -> Result<Self> {
         let peer = format!("the {role} at {}", canonical(stream.peer_addr()?));
         stream.set_nodelay(true)?;
         stream.set_write_timeout(Some(timeout))?;
-        stream.set_read_timeout(Some(greeting))?;
-        greet(&mut stream, &peer)?;
+        greet(&mut Hurried(&stream, Instant::now() + greeting), &peer)?;
         stream.set_read_timeout(None)?;
 
         let (sender, events) = mpsc::sync_channel(64);
@@ -255,17 +268,33 @@ fn read_word(stream: &mut impl Read, peer: &str) -> Result<[u8; 4]> {
     Ok(word)
 }
 
-fn greet(stream: &mut TcpStream, peer: &str) -> Result<()> {
-    let greeting = [MAGIC, VERSION.to_be_bytes()];
-    stream.write_all(greeting.as_flattened()).map_err(|error| lost(peer, error))?;
-    ensure!(read_word(stream, peer)? == MAGIC, "{peer} is not weft; check the port");
+/// A stream whose reads all end by one deadline, however slowly the bytes trickle in.
+struct Hurried<'a>(&'a TcpStream, Instant);
+
+impl Read for Hurried<'_> {
+    fn read(&mut self, out: &mut [u8]) -> io::Result<usize> {
+        let left = self.1.checked_duration_since(Instant::now()).filter(|left| !left.is_zero());
+        self.0.set_read_timeout(Some(left.ok_or(ErrorKind::TimedOut)?))?;
+        self.0.read(out)
+    }
+}
+
+fn greet(stream: &mut Hurried, peer: &str) -> Result<()> {
+    // As long as perftest's first record, so that its server answers with its version.
+    let greeting = [MAGIC, VERSION.to_be_bytes(), [0; 4], [0; 4]];
+    stream.0.write_all(greeting.as_flattened()).map_err(|error| lost(peer, error))?;
+    match read_word(stream, peer)? {
+        MAGIC => {}
+        [b'0'..=b'9', b'.', b'0'..=b'9', _] => bail!(StockPerftest(peer.to_owned())),
+        _ => bail!("{peer} is not weft; check the port"),
+    }
     let version = u32::from_be_bytes(read_word(stream, peer)?);
     ensure!(
         version == VERSION,
         "{peer} speaks version {version} of weft's protocol, not {VERSION}; \
          run the same weft on both sides"
     );
-    Ok(())
+    stream.read_exact(&mut [0; 8]).map_err(|error| lost(peer, error))
 }
 
 /// The next message. The peer's report of a failure is an error too.

@@ -67,6 +67,16 @@ impl Flow {
         self.qp.unwrap_or(1)
     }
 
+    /// All the links of a thread.
+    pub fn lanes(&self) -> usize {
+        self.links() * (1 + usize::from(self.bidirectional))
+    }
+
+    /// Whether a stream needs more than the plain loop.
+    pub fn shapes_stream(&self) -> bool {
+        self.events || self.stream_flags().next().is_some()
+    }
+
     /// With `--rate_limit`, the most messages of `size` bytes in a second.
     pub fn messages_a_second(&self, size: usize) -> Option<f64> {
         let unit = match self.rate_units.unwrap_or(RateUnit::Gigabits) {

@@ -5,6 +5,7 @@
 
 use std::io::{self, BufRead, BufReader};
 use std::net::Ipv4Addr;
+use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitCode, Stdio};
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -22,6 +23,7 @@ const EXIT_GRACE: Duration = Duration::from_secs(1);
 
 /// Starts the server, and runs `plan` against it.
 pub fn run(mut args: Args, plan: &Plan) -> Result<()> {
+    session::check_requirements(&args)?;
     let server_cores = args.cores.as_mut().map(|cores| {
         let theirs = cores.drain(..cores.len() / 2).map(|core| core.to_string());
         theirs.collect::<Vec<_>>().join(",")
@@ -32,12 +34,17 @@ pub fn run(mut args: Args, plan: &Plan) -> Result<()> {
         ("ib-port", args.ib_port.map(|port| port.to_string())),
         ("gid-index", args.gid_index.map(|index| index.to_string())),
         ("io", args.io.required().map(|io| io.to_string())),
+        ("use_cuda", args.use_cuda.map(|gpu| gpu.to_string())),
+        ("memory-limit", args.memory_limit.map(|limit| limit.to_string())),
         ("cores", server_cores),
     ];
     let mut command = Command::new(std::env::current_exe().context("cannot find weft's own file")?);
+    // Under its own name, since this one may be perftest's.
+    command.arg0("weft");
     command.args([&plan.test, "--child"]).stdin(Stdio::piped()).stdout(Stdio::piped());
     command
         .args(flags.into_iter().filter_map(|(name, value)| Some(format!("--{name}={}", value?))));
+    command.args(args.use_hugepages.then_some("--use_hugepages"));
     let mut server = Server(command.spawn().context("cannot start the server")?);
     args.port = Some(server.port(plan.timeout)?);
     session::call(&args, plan, &Ipv4Addr::LOCALHOST.to_string())?;

@@ -12,7 +12,9 @@ mod channel;
 mod conductor;
 mod fabric;
 mod flow;
+mod gpu;
 mod info;
+mod interrupt;
 mod launch;
 mod local;
 mod loops;
@@ -58,7 +60,6 @@ fn test() -> ExitCode {
     };
     terminal::show_warnings(if args.child { "server warning" } else { "warning" });
     let result = match mode {
-        Mode::Info => info::print(&args),
         Mode::Server(test) => session::serve(&args, test),
         Mode::Client(plan, host) => session::call(&args, &plan, &host),
         Mode::Perftest(plan, host) => perftest::run(&args, &plan, host.as_deref()),

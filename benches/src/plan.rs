@@ -23,6 +23,10 @@ const LATENCY_FOOTPRINT: usize = MIB / 4;
 /// The bytes in flight from one shared buffer. More would only make a timed run overshoot.
 const IN_FLIGHT: usize = 64 * MIB;
 const WARM_UP_BYTES: usize = 32 * MIB;
+/// What a context with its link is taken to need, besides the test's buffers.
+const LINK_BYTES: u64 = 4 << 20;
+/// A sample is kept in order for `-U`, and copied as threads are joined and to be sorted.
+const SAMPLE_BYTES: u64 = 3 * size_of::<u64>() as u64;
 const MAX_DEPTH: u64 = 1 << 15;
 /// The timeouts that either side may ask for.
 pub const TIMEOUTS: RangeInclusive<Duration> =
@@ -147,6 +151,13 @@ impl Plan {
         self.check_ranges()?;
         self.fabric.check()?;
         self.flow.check(test)?;
+        let links = self.threads * self.flow.lanes();
+        ensure!(
+            links <= MAX_CONTEXTS,
+            "--threads, -q and -b make {links} links; ask for at most {MAX_CONTEXTS}"
+        );
+        let has_rows = matches!(self.quota, Quota::Time(_)) && self.sizes.len() == 1;
+        ensure!(has_rows || !self.flow.run_infinitely, "--run_infinitely takes -D and one size");
         if !self.perftest {
             self.flow.check_own(self, test)?;
         }
@@ -233,18 +244,22 @@ impl Plan {
 
     /// Checks a plan, and that one side of it fits in half of a host's `memory` bytes.
     pub fn steps(&self, memory: u64) -> Result<Vec<Step>> {
+        self.steps_within(memory / 2, &format!("half of this host's {} MiB", memory >> 20))
+    }
+
+    /// The same for a `limit` in bytes, which an error calls `name`.
+    pub fn steps_within(&self, limit: u64, name: &str) -> Result<Vec<Step>> {
         let test = Test::named(&self.test).context("this weft has no such test; upgrade it")?;
         let manner = self.check(test)?;
         let steps: Vec<Step> =
             self.sizes.iter().map(|&size| self.step(test, manner, size)).collect();
         let most = steps.iter().map(Step::memory).max().unwrap_or(0);
-        let need = most.saturating_mul(self.threads as u64);
+        let need = (most + LINK_BYTES).saturating_mul((self.threads * self.flow.lanes()) as u64);
         ensure!(
-            need <= memory / 2,
-            "the test needs {} MiB, more than half of this host's {} MiB; \
-             lower -s, -t, -r or --threads, or use -D in place of a large -n",
+            need <= limit,
+            "the test needs {} MiB, more than {name}; \
+             lower -s, -t, -r, -q or --threads, or use -D in place of a large -n",
             need.div_ceil(1 << 20),
-            memory >> 20
         );
         Ok(steps)
     }
@@ -286,15 +301,21 @@ impl Plan {
 }
 
 impl Step {
-    /// At least the bytes that one thread of either side allocates.
+    /// How many posts share a completion.
+    pub fn moderation(&self) -> usize {
+        self.flow.cq_mod.unwrap_or(1).min(self.tx_depth)
+    }
+
+    /// At least the bytes that one link of either side allocates.
     fn memory(&self) -> u64 {
         let own_buffers =
             self.verify || self.manner.touch || self.test.operation == Operation::Read;
         let receives = if self.test.sends_messages() { self.rx_depth } else { 0 };
-        let buffers = if own_buffers { self.tx_depth } else { 1 } + receives + 2;
+        let in_flight = if self.flow.rate.is_some() { receives.max(1) } else { self.tx_depth };
+        let buffers = if own_buffers { in_flight } else { 1 } + receives + 2;
         let samples = match (self.test.metric, self.quota) {
             (Metric::Bandwidth, _) | (_, Quota::Time(_)) => 0,
-            (_, Quota::Count(count)) => count * size_of::<u64>() as u64,
+            (_, Quota::Count(count)) => count * SAMPLE_BYTES,
         };
         self.size.next_multiple_of(64) as u64 * buffers as u64 + samples
     }

@@ -4,22 +4,25 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use weftline::{Builder, Endpoint, Peer, Threads};
+use weftline::{Builder, Endpoint, Peer, Threads, Waiting};
 use weftline_topology::Topology;
 use weftline_verbs::Library;
 
 use crate::args::Args;
-use crate::channel::{Channel, Listener, Message};
+use crate::channel::{Channel, Listener, Message, StockPerftest};
 use crate::conductor::Conductor;
 use crate::loops::Test;
 use crate::manner::MAX_RECV_DELAY;
 use crate::plan::{Plan, Step, TIMEOUTS, Wire};
 use crate::report::{Output, Report};
-use crate::terminal;
 use crate::worker::{Job, Seat, Worker};
+use crate::{gpu, interrupt, terminal};
 
 /// What a host is taken to have if the kernel does not say.
 const ASSUMED_MEMORY: u64 = 8 << 30;
+
+/// The most that a server which stays takes from its client as a timeout.
+const LONGEST_LENT_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// The deepest tx queue that the engine allows.
 const MAX_TX_DEPTH: usize = 1 << 16;
@@ -40,8 +43,9 @@ struct Agreement {
     plan: Plan,
     steps: Vec<Step>,
     endpoint: Endpoint,
-    /// The settings of each thread's datagram endpoint, with `--unreliable`.
-    datagrams: Option<Builder>,
+    gpu: Option<gpu::Gpu>,
+    /// The endpoint's settings, for those that `--unreliable`, `-b` and `-q` add.
+    builder: Builder,
     peer_address: String,
     peer_timeout: Duration,
 }
@@ -51,30 +55,59 @@ pub fn serve(args: &Args, test: Option<&Test>) -> Result<()> {
     check_requirements(args)?;
     let output = Output::of(args)?;
     let listener = Listener::bind(args.bind, args.port())?;
-    let accept = |patience| {
-        terminal::say(format_args!("waiting for a client on {}", listener.address()?));
-        loop {
-            match first_word(listener.accept(patience, args.timeout())?, args) {
-                Ok(None) => {}
-                Ok(Some(client)) => return Ok(client),
-                Err(error) if args.persist => terminal::say(format_args!("{error:#}")),
-                Err(error) => return Err(error),
+    let announce =
+        || listener.address().map(|it| terminal::say(format_args!("waiting for a client on {it}")));
+    let accept = |patience| loop {
+        let client = match listener.accept(patience, args.timeout()) {
+            Err(error) if !error.is::<StockPerftest>() => return Err(error),
+            channel => channel.and_then(|channel| first_word(channel, args)),
+        };
+        match client {
+            Ok(None) => {}
+            Ok(Some(client)) => return Ok(client),
+            Err(error) if args.persist => {
+                terminal::say(format_args!("{error:#}"));
+                announce()?;
             }
+            Err(error) => return Err(error),
         }
     };
+    announce()?;
     if !args.persist {
         let (channel, hello) = accept(args.timeout)?;
         drop(listener);
         return run(channel, Some(output), |channel| welcome(channel, hello, args, test));
     }
     drop(output);
+    terminal::say(format_args!("a test may take up to {}", memory_limit(args)?.1));
     loop {
         let (channel, hello) = accept(None)?;
         let output = Some(Output::of(args)?);
-        if let Err(error) = run(channel, output, |channel| welcome(channel, hello, args, test)) {
-            terminal::say(format_args!("{error:#}"));
+        match run(channel, output, |channel| welcome(channel, hello, args, test)) {
+            result if interrupt::was_pressed() => return result,
+            Err(error) => terminal::say(format_args!("{error:#}")),
+            Ok(()) => {}
         }
+        announce()?;
     }
+}
+
+/// The bytes that a test may take on this side, and the same in words.
+fn memory_limit(args: &Args) -> Result<(u64, String)> {
+    let limit =
+        args.memory_limit.map_or_else(|| host_memory().map(|all| all / 2), |it| Ok(it as u64))?;
+    let source = if args.memory_limit.is_some() { "" } else { ", half of this host's" };
+    Ok((limit, format!("the --memory-limit of {} MiB{source}", limit >> 20)))
+}
+
+/// Checks a plan against this side's own flags too.
+fn steps(args: &Args, plan: &Plan) -> Result<Vec<Step>> {
+    let (limit, name) = memory_limit(args)?;
+    let steps = plan.steps_within(limit, &name)?;
+    if args.gpu().is_some() {
+        gpu::check(plan, steps[0].test)?;
+    }
+    Ok(steps)
 }
 
 /// A client's first message, unless that was an inquiry, which is answered here.
@@ -100,7 +133,7 @@ fn first_word(mut channel: Channel, args: &Args) -> Result<Option<(Channel, Mess
 /// Runs `plan` against the server on `host`.
 pub fn call(args: &Args, plan: &Plan, host: &str) -> Result<()> {
     check_requirements(args)?;
-    let steps = plan.steps(host_memory()?)?;
+    let steps = steps(args, plan)?;
     let output = Output::of(args)?;
     let channel = Channel::connect(host, args.port(), plan.timeout)?;
     run(channel, Some(output), |channel| propose(channel, args, plan.clone(), steps))
@@ -129,6 +162,9 @@ pub fn check_requirements(args: &Args) -> Result<()> {
     if args.transport == Wire::Shm {
         weftline_shm::Card::new().or_else(|error| bail!("cannot use shared memory: {error}"))?;
     }
+    if let Some(gpu) = args.gpu() {
+        gpu.memory(1)?;
+    }
     if let Some(io) = args.io.required() {
         weftline_uring::probe(io).or_else(|error| bail!("{error}"))?;
     }
@@ -147,7 +183,7 @@ fn propose(
     plan: Plan,
     mut steps: Vec<Step>,
 ) -> Result<Agreement> {
-    let (endpoint, datagrams) = open_endpoint(channel, args, &plan)?;
+    let (endpoint, builder) = open_endpoint(channel, args, &plan)?;
     channel.send(&Message::Hello { plan: plan.clone(), address: endpoint.address().to_string() });
     match channel.receive(plan.timeout)? {
         Message::Welcome { address, transport, timeout, recv_delay }
@@ -160,7 +196,8 @@ fn propose(
                 plan,
                 steps,
                 endpoint,
-                datagrams,
+                builder,
+                gpu: args.gpu(),
                 peer_address,
                 peer_timeout,
             })
@@ -195,10 +232,14 @@ fn welcome(
         (Some(_), _) => plan.transport = args.transport,
         (None, _) => {}
     }
-    let steps = plan.steps(host_memory()?)?;
+    let steps = steps(args, &plan)?;
     let peer_timeout = plan.timeout;
-    plan.timeout = args.timeout.unwrap_or(peer_timeout);
-    let (endpoint, datagrams) = open_endpoint(channel, args, &plan)?;
+    plan.timeout = args.timeout.unwrap_or(if args.persist {
+        peer_timeout.min(LONGEST_LENT_TIMEOUT)
+    } else {
+        peer_timeout
+    });
+    let (endpoint, builder) = open_endpoint(channel, args, &plan)?;
     let address = endpoint.address().to_string();
     channel.send(&Message::Welcome {
         address,
@@ -206,27 +247,34 @@ fn welcome(
         timeout: plan.timeout,
         recv_delay,
     });
-    Ok(Agreement { is_client: false, plan, steps, endpoint, datagrams, peer_address, peer_timeout })
+    Ok(Agreement {
+        is_client: false,
+        plan,
+        steps,
+        endpoint,
+        builder,
+        gpu: args.gpu(),
+        peer_address,
+        peer_timeout,
+    })
 }
 
 /// With `--unreliable` the endpoint makes no link, and only places the threads.
-fn open_endpoint(
-    channel: &Channel,
-    args: &Args,
-    plan: &Plan,
-) -> Result<(Endpoint, Option<Builder>)> {
+fn open_endpoint(channel: &Channel, args: &Args, plan: &Plan) -> Result<(Endpoint, Builder)> {
     let mut builder = settings(args, plan).listen(channel.local_address()?);
     if let Some(cores) = &args.cores {
         builder = builder.cores(cores.iter().copied());
     }
-    let datagrams = plan.unreliable.then(|| builder.clone());
-    Ok((builder.open()?, datagrams))
+    Ok((builder.clone().open()?, builder))
 }
 
 /// The engine's settings that follow from the flags, but for where to listen and to pin.
 pub fn settings(args: &Args, plan: &Plan) -> Builder {
     let mut builder = Endpoint::builder().contexts(plan.threads).timeout(plan.timeout);
     builder = plan.fabric.apply(builder);
+    if plan.flow.events {
+        builder = builder.waiting(Waiting::Sleep);
+    }
     if args.use_hugepages {
         builder = builder.require_huge_pages();
     }
@@ -283,20 +331,25 @@ fn work(
     output: Option<Output>,
     crew: &mut Option<Crew>,
 ) -> Result<()> {
-    let Agreement { is_client, plan, steps, endpoint, datagrams, peer_address, peer_timeout } =
+    let Agreement { is_client, plan, steps, endpoint, gpu, builder, peer_address, peer_timeout } =
         agreement;
     let address =
         peer_address.parse().with_context(|| format!("{} sent a bad address", channel.peer()))?;
     let mut report = Report::new(output, &plan, &steps, endpoint.cores()?);
+    let others = plan.threads * (plan.flow.lanes() - 1);
     let job = Arc::new(Job {
-        is_client,
+        leads: is_client != plan.flow.reversed,
+        annex: (others > 0).then(|| builder.clone().contexts(others).open()).transpose()?,
+        gpu,
+        sleeps: plan.flow.events,
         peer: endpoint.insert(&address)?,
         steps,
-        datagrams: datagrams.map(|settings| (settings, plan.clone())),
+        datagrams: plan.unreliable.then(|| (builder, plan.clone())),
         timeout: plan.timeout,
         seats: (0..plan.threads).map(|_| Seat::default()).collect(),
         events: channel.sender(),
     });
+    let _armed = interrupt::arm();
     let shared = Arc::clone(&job);
     let threads = endpoint.spawn(move |context, stop| {
         Worker::run(context, stop, &shared);
@@ -305,5 +358,12 @@ fn work(
     *crew = Some(Crew { endpoint, peer: job.peer, _threads: threads });
     let tick = (plan.timeout.min(peer_timeout) / 4).min(LONGEST_TICK);
     Conductor::new(channel, &mut report, &job).run(tick)?;
-    report.finish()
+    let is_cut = interrupt::Cut::watch().is_raised() && !plan.flow.run_infinitely;
+    if is_cut {
+        report.note_interruption();
+    }
+    report.finish()?;
+    let who = if interrupt::was_pressed() { "the run" } else { channel.peer() };
+    ensure!(!is_cut, "{who} was interrupted; the figures are of what ran until then");
+    Ok(())
 }

@@ -14,6 +14,7 @@ use weftline_verbs::Choice;
 
 use crate::fabric::Fabric;
 use crate::flow::Flow;
+use crate::gpu::{self, Allocate, Gpu};
 use crate::loops::{Operation, TESTS, Test};
 use crate::manner::{Domain, Manner};
 use crate::measure::{Metric, Quota};
@@ -145,6 +146,9 @@ pub struct Args {
         help_heading = "How"
     )]
     pub use_cuda: Option<u32>,
+    /// What stands in for CUDA, in a test.
+    #[arg(skip)]
+    pub allocate: Option<Allocate>,
     /// Accepted for perftest's sake; weft's clock does not depend on the CPU's frequency
     #[arg(short = 'F', long = "CPU-freq", help_heading = "How")]
     cpu_freq: bool,
@@ -177,7 +181,6 @@ pub struct Args {
 
 /// The part that this process plays.
 pub enum Mode {
-    Info,
     /// Of one test, or of any.
     Server(Option<&'static Test>),
     /// With a stock perftest: the client of a host, or else the server.
@@ -300,10 +303,13 @@ impl Args {
                 "{name} has no test of its own; drop the flags that describe one"
             );
             self.fabric.check()?;
-            return Ok(if name == "info" { Mode::Info } else { Mode::Server(None) });
+            return Ok(Mode::Server(None));
         };
         let plan = self.plan(test);
         plan.check(test)?;
+        if self.use_cuda.is_some() {
+            gpu::check(&plan, test)?;
+        }
         let has_port = self.host.is_none() || self.port != Some(0);
         ensure!(has_port, "a client cannot use port 0; give the server's port");
         if self.host.is_some() || self.local || self.perftest {
@@ -427,6 +433,12 @@ impl Args {
         Choice { device, port, gid_index, tuning: self.fabric.tuning(), ..Choice::default() }
     }
 
+    /// The GPU that has this side's buffers, if any does.
+    pub fn gpu(&self) -> Option<Gpu> {
+        let cuda = Gpu::cuda(self.use_cuda? as usize);
+        Some(Gpu { allocate: self.allocate.unwrap_or(cuda.allocate), ..cuda })
+    }
+
     /// What every pair of a mesh must reach.
     pub fn limits(&self) -> Limits {
         Limits { bandwidth: self.style.limit_bw, latency: self.style.limit_lat }
@@ -443,7 +455,7 @@ fn test_names() -> clap::builder::PossibleValuesParser {
         .iter()
         .map(|test| test.name)
         .chain(Traffic::ALL.map(Traffic::name))
-        .chain(["serve", "info"])
+        .chain(["serve"])
         .into()
 }
 

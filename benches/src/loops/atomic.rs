@@ -6,46 +6,58 @@
 use anyhow::{Result, ensure};
 use weftline::{AtomicDomain, AtomicOp, RemoteWindow, Rights, WindowOptions};
 
-use super::question;
+use super::question::Questions;
 use super::slots::{self, Layout, Slots};
-use super::timing::{self, Stream};
+use super::timing::{self, How, Origin, Sink, Stream, shaped};
 use crate::manner::{AtomicType, Domain};
 use crate::measure::Record;
 use crate::pattern::Pattern;
 use crate::plan::Step;
-use crate::worker::Worker;
+use crate::worker::{Note, Worker};
 
 pub fn latency(worker: &mut Worker, step: &Step) -> Result<Record> {
-    let mut origin = Origin::open(worker, step)?;
+    let key = worker.barrier(None)?;
+    let mut origin = Atomics::open(worker, step, key)?;
     let record = timing::trips(worker, step, |worker| {
-        while !origin.try_post(worker)? {
+        while !origin.try_post(worker, How::PLAIN)? {
             worker.poll()?;
         }
         origin.confirm(worker)
     })?;
-    worker.context.detach(origin.window)?;
+    origin.close(worker)?;
     Ok(record)
 }
 
-pub fn bandwidth(worker: &mut Worker, step: &Step) -> Result<Record> {
-    let mut origin = Origin::open(worker, step)?;
-    let record = timing::stream(worker, step, &mut origin)?;
-    worker.context.detach(origin.window)?;
-    Ok(record)
+/// The server's end.
+pub struct Target {
+    slots: Slots,
+    questions: Questions,
 }
 
-pub fn serve(worker: &mut Worker, step: &Step) -> Result<()> {
-    let domain = match step.manner.atomic_domain {
-        Some(Domain::Nic) => AtomicDomain::Nic,
-        _ => AtomicDomain::Cpu,
-    };
-    let mut slots = Slots::open(worker, step, WindowOptions::new(Rights::ATOMIC).atomics(domain))?;
-    if let Some(pattern) = worker.own_pattern(step) {
-        (0..slots.layout.slots).try_for_each(|slot| slots.fill(&pattern, slot))?;
+impl Sink for Target {
+    fn open(worker: &mut Worker, step: &Step) -> Result<(Self, Note)> {
+        let domain = match step.manner.atomic_domain {
+            Some(Domain::Nic) => AtomicDomain::Nic,
+            _ => AtomicDomain::Cpu,
+        };
+        let mut slots =
+            Slots::open(worker, step, WindowOptions::new(Rights::ATOMIC).atomics(domain))?;
+        if let Some(pattern) = worker.own_pattern(step) {
+            (0..slots.layout.slots).try_for_each(|slot| slots.fill(&pattern, slot))?;
+        }
+        let key = slots.key();
+        Ok((Self { slots, questions: Questions::open(worker)? }, key))
     }
-    worker.barrier(slots.key())?;
-    question::serve(worker, |_, _| Ok(()))?;
-    slots.close(worker)
+
+    #[inline]
+    fn turn(&mut self, worker: &mut Worker) -> Result<()> {
+        self.questions.turn(worker, |_, _| Ok(()))
+    }
+
+    fn close(self: Box<Self>, worker: &mut Worker) -> Result<()> {
+        self.questions.close(worker)?;
+        self.slots.close(worker)
+    }
 }
 
 /// One atomic on the word of one slot.
@@ -103,7 +115,7 @@ impl Ledger {
 }
 
 /// The client's end.
-struct Origin {
+pub struct Atomics {
     window: RemoteWindow,
     layout: Layout,
     swaps: bool,
@@ -113,10 +125,12 @@ struct Origin {
     posted: u64,
 }
 
-impl Origin {
-    /// Passes the first barrier, and attaches the server's window.
-    fn open(worker: &mut Worker, step: &Step) -> Result<Self> {
-        let key = worker.barrier(None)?;
+impl Origin for Atomics {
+    fn close(self, worker: &mut Worker) -> Result<()> {
+        Ok(worker.context.detach(self.window)?)
+    }
+
+    fn open(worker: &mut Worker, step: &Step, key: Note) -> Result<Self> {
         let patterns = worker.own_pattern(step).zip(worker.partner_pattern(step));
         Ok(Self {
             window: slots::attach(worker, key)?,
@@ -130,9 +144,9 @@ impl Origin {
     }
 }
 
-impl Stream for Origin {
+impl Stream for Atomics {
     #[inline(always)]
-    fn try_post(&mut self, worker: &mut Worker) -> Result<bool> {
+    fn try_post(&mut self, worker: &mut Worker, how: How) -> Result<bool> {
         if self.in_flight == self.depth {
             return Ok(false);
         }
@@ -145,8 +159,8 @@ impl Stream for Origin {
         };
         let (slot, context) = (change.slot as u64, &mut *worker.context);
         let offset = self.layout.offset(slot);
-        match context.fetch_atomic(self.window, offset, change.op, change.operand).user(slot).post()
-        {
+        let atomic = context.fetch_atomic(self.window, offset, change.op, change.operand);
+        match shaped!(atomic.user(slot), how).post() {
             Ok(_) => {}
             Err(refused) if refused.is_full() => return Ok(false),
             Err(refused) => return Err(refused.error.into()),

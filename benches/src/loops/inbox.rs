@@ -1,7 +1,7 @@
 //! The receives that stay posted for a test's messages.
 
 use anyhow::{Result, ensure};
-use weftline::{Buffer, ErrorKind, Filter, Request};
+use weftline::{Buffer, ErrorKind, Filter, Memory, Request};
 
 use super::{sender, source};
 use crate::pattern::Pattern;
@@ -13,7 +13,8 @@ pub struct Received {
     pub user: u64,
     pub immediate: Option<u64>,
     len: usize,
-    buffer: Buffer,
+    /// None, if the bytes went to a device.
+    buffer: Option<Buffer>,
 }
 
 impl Received {
@@ -23,18 +24,15 @@ impl Received {
         let Some(done) = worker.context.take_rx() else { return Ok(None) };
         let (user, immediate, len, buffer) = (done.user, done.immediate, done.len, done.buffer);
         done.result?;
-        Ok(Some(Self {
-            user,
-            immediate,
-            len,
-            buffer: buffer.expect("a receive returns its buffer"),
-        }))
+        Ok(Some(Self { user, immediate, len, buffer }))
     }
 }
 
 pub struct Inbox {
     filter: Filter,
     size: usize,
+    /// With `--use_cuda`, what every receive fills.
+    device: Option<Memory>,
     pattern: Option<Pattern>,
     /// For each buffer, its receive and the number of the message that it must get. Receives match
     /// in the order posted, whatever order they complete in.
@@ -47,27 +45,41 @@ impl Inbox {
     /// Posts the step's depth of receives.
     pub fn open(worker: &mut Worker, step: &Step) -> Result<Self> {
         let filter = sender::tag_of(step).map_or(Filter::untagged(), Filter::tagged);
-        let mut posted = Vec::new();
-        for (buffer, slot) in
-            source::buffers(worker, step.rx_depth, step.size)?.into_iter().zip(0..)
-        {
-            posted.push((worker.context.recv(filter, buffer).user(slot).post()?, slot));
+        let (mut posted, device) = (Vec::new(), worker.device_memory(step.size)?);
+        if let Some(memory) = &device {
+            for slot in 0..step.rx_depth as u64 {
+                posted.push((worker.context.recv(filter, memory).user(slot).post()?, slot));
+            }
+        } else {
+            let buffers = source::buffers(worker, step.rx_depth, step.size)?;
+            for (buffer, slot) in buffers.into_iter().zip(0..) {
+                posted.push((worker.context.recv(filter, buffer).user(slot).post()?, slot));
+            }
         }
         let pattern = worker.partner_pattern(step);
-        Ok(Self { filter, size: step.size, pattern, posted, received: 0 })
+        Ok(Self { filter, size: step.size, device, pattern, posted, received: 0 })
     }
 
     /// Checks a received message, and posts its buffer again.
     #[inline(always)]
     pub fn recycle(&mut self, worker: &mut Worker, done: Received) -> Result<()> {
         ensure!(done.len == self.size, "a message of {} bytes came, not {}", done.len, self.size);
-        let buffer = done.buffer;
+        let Some(buffer) = done.buffer else { return self.recycle_on_device(worker, done.user) };
         let next = self.received + self.posted.len() as u64;
         let posted = &mut self.posted[done.user as usize];
         if let Some(pattern) = &self.pattern {
             pattern.check(posted.1, &buffer)?;
         }
         *posted = (worker.context.recv(self.filter, buffer).user(done.user).post()?, next);
+        self.received += 1;
+        Ok(())
+    }
+
+    #[cold]
+    fn recycle_on_device(&mut self, worker: &mut Worker, slot: u64) -> Result<()> {
+        let memory = self.device.as_ref().expect("a receive returns its buffer");
+        self.posted[slot as usize].0 =
+            worker.context.recv(self.filter, memory).user(slot).post()?;
         self.received += 1;
         Ok(())
     }

@@ -1,26 +1,31 @@
 //! `send_bw` and `tag_bw`: a stream of messages. At its end the client says how many it sent, and
 //! the server answers when that many receives have completed.
 
+use std::time::Duration;
+
 use anyhow::{Result, ensure};
 
 use super::inbox::{Inbox, Received};
 use super::question::{self, Questions};
 use super::sender::{Sender, check_injects};
-use super::timing::{self, Stream};
-use crate::measure::Record;
+use super::timing::{How, Origin, Sink, Stream};
 use crate::plan::Step;
-use crate::worker::Worker;
+use crate::worker::{Note, Worker};
 
-pub fn client(worker: &mut Worker, step: &Step) -> Result<Record> {
-    let mut sender = Sender::new(worker, step, step.tx_depth)?;
-    worker.barrier(None)?;
-    timing::stream(worker, step, &mut sender)
+impl Origin for Sender {
+    fn open(worker: &mut Worker, step: &Step, _: Note) -> Result<Self> {
+        Self::new(worker, step, step.tx_depth / step.moderation())
+    }
+
+    fn close(self, _: &mut Worker) -> Result<()> {
+        Ok(())
+    }
 }
 
 impl Stream for Sender {
     #[inline(always)]
-    fn try_post(&mut self, worker: &mut Worker) -> Result<bool> {
-        self.try_send(worker)
+    fn try_post(&mut self, worker: &mut Worker, how: How) -> Result<bool> {
+        self.try_send(worker, how)
     }
 
     #[inline]
@@ -34,20 +39,32 @@ impl Stream for Sender {
     }
 }
 
-pub fn server(worker: &mut Worker, step: &Step) -> Result<()> {
-    let (mut inbox, mut questions) = (Inbox::open(worker, step)?, Questions::open(worker)?);
-    worker.barrier(None)?;
-    worker.arrive(None);
-    let (mut awaited, delay) = (None, step.manner.delay());
-    while !worker.is_lifted() {
+/// The server's end.
+pub struct Receiver {
+    inbox: Inbox,
+    questions: Questions,
+    /// How many messages the client has asked about.
+    awaited: Option<u64>,
+    delay: Option<Duration>,
+}
+
+impl Sink for Receiver {
+    fn open(worker: &mut Worker, step: &Step) -> Result<(Self, Note)> {
+        let (inbox, questions) = (Inbox::open(worker, step)?, Questions::open(worker)?);
+        Ok((Self { inbox, questions, awaited: None, delay: step.manner.delay() }, None))
+    }
+
+    #[inline(always)]
+    fn turn(&mut self, worker: &mut Worker) -> Result<()> {
         if !worker.poll()? {
-            continue;
+            return Ok(());
         }
+        let Self { inbox, questions, awaited, delay } = self;
         while let Some(done) = Received::take(worker)? {
             if questions.owns(done.user) {
-                awaited = Some(questions.read(worker, done.immediate)?);
+                *awaited = Some(questions.read(worker, done.immediate)?);
             } else {
-                worker.dawdle(delay)?;
+                worker.dawdle(*delay)?;
                 inbox.recycle(worker, done)?;
             }
         }
@@ -57,7 +74,11 @@ pub fn server(worker: &mut Worker, step: &Step) -> Result<()> {
             ensure!(inbox.received == sent, "{} messages came of {sent} sent", inbox.received);
             questions.answer(worker)?;
         }
+        Ok(())
     }
-    questions.close(worker)?;
-    inbox.close(worker)
+
+    fn close(self: Box<Self>, worker: &mut Worker) -> Result<()> {
+        self.questions.close(worker)?;
+        self.inbox.close(worker)
+    }
 }

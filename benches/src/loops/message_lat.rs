@@ -6,8 +6,9 @@
 use anyhow::Result;
 
 use super::inbox::{Inbox, Received};
+use super::paced::{self, Turn};
 use super::sender::Sender;
-use super::timing;
+use super::timing::{self, How};
 use crate::measure::Record;
 use crate::plan::Step;
 use crate::worker::Worker;
@@ -16,6 +17,9 @@ use crate::worker::Worker;
 const DEPTH: usize = 2;
 
 pub fn client(worker: &mut Worker, step: &Step) -> Result<Record> {
+    if let Some(rate) = step.flow.rate {
+        return open_loop(worker, step, rate);
+    }
     let (mut sender, mut inbox) = (Sender::new(worker, step, DEPTH)?, Inbox::open(worker, step)?);
     worker.barrier(None)?;
     let (mut reply, waits) = (None, step.manner.waits());
@@ -42,6 +46,26 @@ pub fn client(worker: &mut Worker, step: &Step) -> Result<Record> {
     if let Some(done) = reply {
         inbox.recycle(worker, done)?;
     }
+    sender.drain(worker)?;
+    inbox.close(worker)?;
+    Ok(record)
+}
+
+/// Sends when each message is due, without waiting for the replies to earlier ones.
+fn open_loop(worker: &mut Worker, step: &Step, rate: f64) -> Result<Record> {
+    let window = step.rx_depth;
+    let (mut sender, mut inbox) = (Sender::new(worker, step, window)?, Inbox::open(worker, step)?);
+    worker.barrier(None)?;
+    let record = paced::trips(worker, step, (rate, window), |worker, turn| {
+        sender.reap(worker)?;
+        if turn == Turn::Start {
+            let sent = sender.try_send(worker, How::PLAIN)?;
+            worker.context.submit();
+            return Ok(sent);
+        }
+        let Some(reply) = Received::take(worker)? else { return Ok(false) };
+        inbox.recycle(worker, reply).map(|()| true)
+    })?;
     sender.drain(worker)?;
     inbox.close(worker)?;
     Ok(record)

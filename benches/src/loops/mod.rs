@@ -11,13 +11,14 @@ mod message_bw;
 mod message_lat;
 mod notify_bw;
 mod notify_lat;
-mod read_bw;
 mod read_lat;
 mod write_bw;
 mod write_lat;
 
+pub mod fan;
 mod inbox;
 mod notifier;
+mod paced;
 mod question;
 mod reader;
 pub mod sender;
@@ -60,17 +61,30 @@ pub struct Test {
 pub const TESTS: &[Test] = {
     use Metric::{Bandwidth, HalfRoundTrip, RoundTrip};
     use Operation::{Atomic, Notify, Read, Send, Tag, Write};
+    use atomic::Atomics;
+    use message_bw::Receiver;
+    use reader::Reader;
+    use sender::Sender;
+    use timing::{client, server};
+    use write_bw::Writer;
     &[
         Test::new("send_lat", Send, HalfRoundTrip, 1000, message_lat::client, message_lat::server),
-        Test::new("send_bw", Send, Bandwidth, 1000, message_bw::client, message_bw::server),
+        Test::new("send_bw", Send, Bandwidth, 1000, client::<Sender>, server::<Receiver>),
         Test::new("tag_lat", Tag, HalfRoundTrip, 1000, message_lat::client, message_lat::server),
-        Test::new("tag_bw", Tag, Bandwidth, 1000, message_bw::client, message_bw::server),
+        Test::new("tag_bw", Tag, Bandwidth, 1000, client::<Sender>, server::<Receiver>),
         Test::new("write_lat", Write, HalfRoundTrip, 1000, write_lat::client, write_lat::server),
-        Test::new("write_bw", Write, Bandwidth, 5000, write_bw::client, write_bw::server),
-        Test::new("read_lat", Read, RoundTrip, 1000, read_lat::client, reader::serve),
-        Test::new("read_bw", Read, Bandwidth, 1000, read_bw::client, reader::serve),
-        Test::new("atomic_lat", Atomic, RoundTrip, 1000, atomic::latency, atomic::serve),
-        Test::new("atomic_bw", Atomic, Bandwidth, 1000, atomic::bandwidth, atomic::serve),
+        Test::new("write_bw", Write, Bandwidth, 5000, client::<Writer>, server::<write_bw::Target>),
+        Test::new("read_lat", Read, RoundTrip, 1000, read_lat::client, server::<reader::Target>),
+        Test::new("read_bw", Read, Bandwidth, 1000, client::<Reader>, server::<reader::Target>),
+        Test::new("atomic_lat", Atomic, RoundTrip, 1000, atomic::latency, server::<atomic::Target>),
+        Test::new(
+            "atomic_bw",
+            Atomic,
+            Bandwidth,
+            1000,
+            client::<Atomics>,
+            server::<atomic::Target>,
+        ),
         Test::new(
             "notify_lat",
             Notify,

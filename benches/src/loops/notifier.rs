@@ -14,6 +14,7 @@ use super::inbox::withdraw;
 use super::sender::was_injected;
 use super::slots::{self, Layout, Slots};
 use super::source::Source;
+use super::timing::{How, shaped};
 use crate::manner::{Counters, Method};
 use crate::pattern::Pattern;
 use crate::plan::Step;
@@ -70,17 +71,22 @@ impl Origin {
 
     /// Posts the next put, unless there is no room for it until after a poll.
     #[inline]
-    pub fn try_put(&mut self, worker: &mut Worker) -> Result<bool> {
+    pub fn try_put(&mut self, worker: &mut Worker, how: How) -> Result<bool> {
         if self.posted - self.announced == self.depth {
             return Ok(false);
         }
         let offset = self.layout.offset(self.posted);
         let accepted = self.source.try_post(
+            how,
             |bytes| self.pattern.iter().for_each(|pattern| pattern.fill(self.posted, bytes)),
             |payload| {
                 let put = worker.context.write(self.window, offset, payload).level(self.level);
                 // A put shares its doorbell or system call with its flush.
-                if self.flushes { put.batch().post() } else { put.notify(INDEX).post() }
+                if self.flushes {
+                    put.batch().post()
+                } else {
+                    shaped!(put.notify(INDEX), how).post()
+                }
             },
         )?;
         self.posted += u64::from(accepted);
@@ -95,7 +101,7 @@ impl Origin {
     /// Posts the next put, and polls until its notification or its message is on its way.
     #[inline]
     pub fn put(&mut self, worker: &mut Worker) -> Result<()> {
-        while !self.try_put(worker)? {
+        while !self.try_put(worker, How::PLAIN)? {
             worker.poll()?;
             self.reap(worker)?;
         }

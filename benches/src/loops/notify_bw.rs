@@ -10,7 +10,7 @@ use super::question::{self, Questions};
 use super::sender::check_injects;
 use super::slots::{Layout, Slots};
 use super::source::Source;
-use super::timing::{self, Stream};
+use super::timing::{self, How, Stream};
 use crate::measure::Record;
 use crate::plan::Step;
 use crate::worker::Worker;
@@ -43,11 +43,11 @@ pub fn client(worker: &mut Worker, step: &Step) -> Result<Record> {
 
 impl Stream for Putter {
     #[inline]
-    fn try_post(&mut self, worker: &mut Worker) -> Result<bool> {
+    fn try_post(&mut self, worker: &mut Worker, how: How) -> Result<bool> {
         if self.round == Some(self.origin.posted - self.counted) {
             self.confirm(worker)?;
         }
-        self.origin.try_put(worker)
+        self.origin.try_put(worker, how)
     }
 
     #[inline]

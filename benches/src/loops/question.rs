@@ -57,6 +57,24 @@ impl Questions {
         Ok(number)
     }
 
+    /// A turn of a target of RMA: it polls, and acts on a question if one has come.
+    #[inline]
+    pub fn turn(
+        &mut self,
+        worker: &mut Worker,
+        act: impl FnOnce(&mut Worker, u64) -> Result<()>,
+    ) -> Result<()> {
+        if worker.poll()? {
+            check_injects(worker)?;
+            if let Some(done) = worker.context.take_rx() {
+                let number = self.read(worker, done.ok()?.immediate)?;
+                act(worker, number)?;
+                self.answer(worker)?;
+            }
+        }
+        Ok(())
+    }
+
     pub fn answer(&self, worker: &mut Worker) -> Result<()> {
         send(worker, 0)
     }
@@ -64,24 +82,4 @@ impl Questions {
     pub fn close(self, worker: &mut Worker) -> Result<()> {
         withdraw(worker, self.0)
     }
-}
-
-/// The loop of a target of RMA: it polls, and acts on each question, until the client is done.
-pub fn serve(
-    worker: &mut Worker,
-    mut act: impl FnMut(&mut Worker, u64) -> Result<()>,
-) -> Result<()> {
-    let mut questions = Questions::open(worker)?;
-    worker.arrive(None);
-    while !worker.is_lifted() {
-        if worker.poll()? {
-            check_injects(worker)?;
-            if let Some(done) = worker.context.take_rx() {
-                let number = questions.read(worker, done.ok()?.immediate)?;
-                act(worker, number)?;
-                questions.answer(worker)?;
-            }
-        }
-    }
-    questions.close(worker)
 }

@@ -4,50 +4,66 @@
 //! client reads and checks each.
 
 use anyhow::{Result, ensure};
-use weftline::{Buffer, RemoteWindow, Rights};
+use weftline::{Buffer, Memory, RemoteWindow, Rights};
 
+use super::question::{self, Questions};
 use super::slots::{self, Layout, Slots};
-use super::{question, source};
+use super::source;
+use super::timing::{How, Origin, Sink, Stream, shaped};
 use crate::pattern::Pattern;
 use crate::plan::Step;
-use crate::worker::Worker;
+use crate::worker::{Note, Worker};
 
 /// The client's end.
 pub struct Reader {
     window: RemoteWindow,
     layout: Layout,
     pattern: Option<Pattern>,
+    /// With `--use_cuda`, what every read fills. Empty buffers then count the reads that may start.
+    device: Option<Memory>,
     spare: Vec<Buffer>,
+    size: usize,
     depth: usize,
     posted: u64,
     /// The iterations below this one have been put in the window.
     filled: u64,
 }
 
-impl Reader {
-    /// Passes the first barrier, and attaches the server's window.
-    pub fn open(worker: &mut Worker, step: &Step) -> Result<Self> {
-        let spare = source::buffers(worker, step.tx_depth, step.size)?;
-        let key = worker.barrier(None)?;
+impl Origin for Reader {
+    fn open(worker: &mut Worker, step: &Step, key: Note) -> Result<Self> {
+        let (device, size, depth) = (worker.device_memory(step.size)?, step.size, step.tx_depth);
+        let spare = match device {
+            Some(_) => (0..depth).map(|_| Vec::new().into()).collect(),
+            None => source::buffers(worker, depth, size)?,
+        };
         let (window, pattern) = (slots::attach(worker, key)?, worker.partner_pattern(step));
-        let (layout, depth) = (Layout::of(step), step.tx_depth);
-        Ok(Self { window, layout, pattern, spare, depth, posted: 0, filled: 0 })
+        let layout = Layout::of(step);
+        Ok(Self { window, layout, pattern, device, spare, size, depth, posted: 0, filled: 0 })
     }
 
-    /// Posts the next read, unless there is no room for it until after a poll.
-    #[inline]
-    pub fn try_read(&mut self, worker: &mut Worker) -> Result<bool> {
+    fn close(self, worker: &mut Worker) -> Result<()> {
+        Ok(worker.context.detach(self.window)?)
+    }
+}
+
+impl Stream for Reader {
+    #[inline(always)]
+    fn try_post(&mut self, worker: &mut Worker, how: How) -> Result<bool> {
         if self.pattern.is_some() && self.posted == self.filled {
-            self.drain(worker)?;
+            self.confirm(worker)?;
             question::ask(worker, self.posted)?;
             self.filled += self.layout.slots;
         }
         let Some(buffer) = self.spare.pop() else { return Ok(false) };
-        let read = worker.context.read(self.window, self.layout.offset(self.posted), buffer);
-        match read.user(self.posted).post() {
+        let offset = self.layout.offset(self.posted);
+        let read = match &self.device {
+            None => worker.context.read(self.window, offset, buffer),
+            Some(memory) => worker.context.read(self.window, offset, memory),
+        };
+        match shaped!(read.user(self.posted), how).post() {
             Ok(_) => self.posted += 1,
             Err(refused) if refused.is_full() => {
-                self.spare.extend(refused.buffer);
+                self.spare.push(refused.buffer.unwrap_or_else(|| Vec::new().into()));
                 return Ok(false);
             }
             Err(refused) => return Err(refused.error.into()),
@@ -55,18 +71,12 @@ impl Reader {
         Ok(true)
     }
 
-    /// Takes every read that has completed.
     #[inline]
-    pub fn reap(&mut self, worker: &mut Worker) -> Result<()> {
+    fn reap(&mut self, worker: &mut Worker) -> Result<()> {
         while let Some(done) = worker.context.take_tx() {
             done.result?;
-            let buffer = done.buffer.expect("a read returns its buffer");
-            ensure!(
-                done.len == buffer.len(),
-                "a read moved {} bytes of {}",
-                done.len,
-                buffer.len()
-            );
+            let buffer = done.buffer.unwrap_or_else(|| Vec::new().into());
+            ensure!(done.len == self.size, "a read moved {} bytes of {}", done.len, self.size);
             if let Some(pattern) = &self.pattern {
                 pattern.check(done.user, &buffer)?;
             }
@@ -76,9 +86,8 @@ impl Reader {
         Ok(())
     }
 
-    /// Waits until no read is in flight.
     #[inline]
-    pub fn drain(&mut self, worker: &mut Worker) -> Result<()> {
+    fn confirm(&mut self, worker: &mut Worker) -> Result<()> {
         while self.spare.len() < self.depth {
             if worker.poll()? {
                 self.reap(worker)?;
@@ -86,24 +95,37 @@ impl Reader {
         }
         Ok(())
     }
-
-    pub fn close(self, worker: &mut Worker) -> Result<()> {
-        Ok(worker.context.detach(self.window)?)
-    }
 }
 
 /// The server's end.
-pub fn serve(worker: &mut Worker, step: &Step) -> Result<()> {
-    let mut slots = Slots::open(worker, step, Rights::READ)?;
-    let pattern = worker.own_pattern(step);
-    worker.barrier(slots.key())?;
-    question::serve(worker, |worker, first| {
-        let Some(pattern) = &pattern else { return Ok(()) };
-        for iteration in first..first.saturating_add(slots.layout.slots) {
-            slots.fill(pattern, iteration)?;
-            worker.progressed();
-        }
-        Ok(())
-    })?;
-    slots.close(worker)
+pub struct Target {
+    slots: Slots,
+    questions: Questions,
+    pattern: Option<Pattern>,
+}
+
+impl Sink for Target {
+    fn open(worker: &mut Worker, step: &Step) -> Result<(Self, Note)> {
+        let slots = Slots::open(worker, step, Rights::READ)?;
+        let (key, pattern) = (slots.key(), worker.own_pattern(step));
+        Ok((Self { slots, questions: Questions::open(worker)?, pattern }, key))
+    }
+
+    #[inline]
+    fn turn(&mut self, worker: &mut Worker) -> Result<()> {
+        let Self { slots, questions, pattern } = self;
+        questions.turn(worker, |worker, first| {
+            let Some(pattern) = pattern else { return Ok(()) };
+            for iteration in first..first.saturating_add(slots.layout.slots) {
+                slots.fill(pattern, iteration)?;
+                worker.progressed();
+            }
+            Ok(())
+        })
+    }
+
+    fn close(self: Box<Self>, worker: &mut Worker) -> Result<()> {
+        self.questions.close(worker)?;
+        self.slots.close(worker)
+    }
 }

@@ -5,6 +5,7 @@ use weftline::{EAGER_LIMIT, ErrorKind, Level, SendOp, Tag};
 
 use super::Operation;
 use super::source::Source;
+use super::timing::{How, shaped};
 use crate::pattern::Pattern;
 use crate::plan::Step;
 use crate::worker::Worker;
@@ -32,7 +33,9 @@ impl Sender {
     pub fn new(worker: &Worker, step: &Step, depth: usize) -> Result<Self> {
         let distinct = step.verify || step.manner.touch;
         let bytes = match step.size {
-            ..=EAGER_LIMIT if !step.manner.waits() => Bytes::Injected(vec![0; step.size]),
+            ..=EAGER_LIMIT if !step.manner.waits() && !worker.has_device() => {
+                Bytes::Injected(vec![0; step.size])
+            }
             _ => Bytes::Lent(Source::new(worker, step.size, depth, distinct)?),
         };
         Ok(Self {
@@ -46,7 +49,7 @@ impl Sender {
 
     /// Posts the next message, unless there is no room for it until after a poll.
     #[inline(always)]
-    pub fn try_send(&mut self, worker: &mut Worker) -> Result<bool> {
+    pub fn try_send(&mut self, worker: &mut Worker, how: How) -> Result<bool> {
         let (context, partner, tag) = (&mut *worker.context, worker.partner, self.tag);
         let fill = |bytes: &mut [u8]| {
             if let Some(pattern) = &self.pattern {
@@ -56,10 +59,11 @@ impl Sender {
         let accepted = match &mut self.bytes {
             Bytes::Injected(bytes) => {
                 fill(bytes);
-                was_injected(tagged(context.inject(partner, bytes), tag).post())?
+                let inject = tagged(context.inject(partner, bytes), tag);
+                was_injected(if how.batch { inject.batch() } else { inject }.post())?
             }
-            Bytes::Lent(source) => source.try_post(fill, |payload| {
-                tagged(context.send(partner, payload), tag).level(self.level).post()
+            Bytes::Lent(source) => source.try_post(how, fill, |payload| {
+                shaped!(tagged(context.send(partner, payload), tag).level(self.level), how).post()
             })?,
         };
         self.sent += u64::from(accepted);
@@ -69,7 +73,7 @@ impl Sender {
     /// Posts the next message, and polls first if it must.
     #[inline]
     pub fn send(&mut self, worker: &mut Worker) -> Result<()> {
-        while !self.try_send(worker)? {
+        while !self.try_send(worker, How::PLAIN)? {
             worker.poll()?;
             self.reap(worker)?;
         }

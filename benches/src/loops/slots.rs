@@ -44,7 +44,8 @@ impl Slots {
         options: impl Into<WindowOptions>,
     ) -> Result<Self> {
         let layout = Layout::of(step);
-        let memory = worker.context.allocate(layout.slots as usize * step.size)?;
+        let len = layout.slots as usize * step.size;
+        let memory = worker.device_memory(len)?.map_or_else(|| worker.context.allocate(len), Ok)?;
         let copy = vec![0; if step.verify { step.size } else { 0 }];
         Ok(Self { layout, window: worker.context.window(&memory, options)?, copy })
     }

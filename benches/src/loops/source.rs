@@ -1,14 +1,18 @@
 //! The bytes that sends and writes carry, and the count of those in flight.
 
 use anyhow::Result;
-use weftline::{Buffer, ErrorKind, Kind, Payload, Refused, Request, SharedBuffer};
+use weftline::{Buffer, ErrorKind, Kind, Memory, Payload, Refused, Request, SharedBuffer};
 
+use super::timing::How;
 use crate::worker::Worker;
 
 /// One buffer that every operation shares, or one for each operation in flight.
 pub struct Source {
     shared: Option<SharedBuffer>,
+    /// With `--use_cuda`, what they share in its place.
+    device: Option<Memory>,
     spare: Vec<Buffer>,
+    /// Like `in_flight`, it counts only those that complete.
     depth: usize,
     in_flight: usize,
     flushing: usize,
@@ -19,9 +23,13 @@ pub struct Source {
 impl Source {
     /// For `depth` operations at once. Only with `distinct` can their bytes differ.
     pub fn new(worker: &Worker, size: usize, depth: usize, distinct: bool) -> Result<Self> {
-        let mut spare = buffers(worker, if distinct { depth } else { 1 }, size)?;
+        let device = worker.device_memory(size)?;
+        let mut spare = match device {
+            Some(_) => Vec::new(),
+            None => buffers(worker, if distinct { depth } else { 1 }, size)?,
+        };
         let shared = spare.pop_if(|_| !distinct).map(SharedBuffer::new);
-        Ok(Self { shared, spare, depth, in_flight: 0, flushing: 0, flushed: 0 })
+        Ok(Self { shared, device, spare, depth, in_flight: 0, flushing: 0, flushed: 0 })
     }
 
     /// Posts one operation, unless the depth is reached or the engine is full. `prepare` is given
@@ -29,22 +37,24 @@ impl Source {
     #[inline(always)]
     pub fn try_post(
         &mut self,
+        how: How,
         prepare: impl FnOnce(&mut [u8]),
         post: impl FnOnce(Payload) -> Result<Request, Refused>,
     ) -> Result<bool> {
         if self.in_flight == self.depth {
             return Ok(false);
         }
-        let payload = match &self.shared {
-            Some(shared) => shared.into(),
-            None => {
+        let payload = match (&self.shared, &self.device) {
+            (Some(shared), _) => shared.into(),
+            (None, Some(memory)) => memory.into(),
+            (None, None) => {
                 let mut buffer = self.spare.pop().expect("every buffer not in flight is spare");
                 prepare(&mut buffer);
                 buffer.into()
             }
         };
         match post(payload) {
-            Ok(_) => self.in_flight += 1,
+            Ok(_) => self.in_flight += usize::from(!how.silent),
             Err(refused) if refused.is_full() => {
                 self.spare.extend(refused.buffer);
                 return Ok(false);

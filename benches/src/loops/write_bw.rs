@@ -5,16 +5,15 @@
 use anyhow::{Result, ensure};
 use weftline::{Level, RemoteWindow, Rights};
 
-use super::question;
+use super::question::{self, Questions};
 use super::slots::{self, Layout, Slots};
 use super::source::Source;
-use super::timing::{self, Stream};
-use crate::measure::Record;
+use super::timing::{How, Origin, Sink, Stream, shaped};
 use crate::pattern::Pattern;
 use crate::plan::Step;
-use crate::worker::Worker;
+use crate::worker::{Note, Worker};
 
-struct Writer {
+pub struct Writer {
     source: Source,
     window: RemoteWindow,
     layout: Layout,
@@ -25,27 +24,34 @@ struct Writer {
     checked: u64,
 }
 
-pub fn client(worker: &mut Worker, step: &Step) -> Result<Record> {
-    let source = Source::new(worker, step.size, step.tx_depth, step.verify)?;
-    let key = worker.barrier(None)?;
-    let (window, pattern) = (slots::attach(worker, key)?, worker.own_pattern(step));
-    let (layout, level) = (Layout::of(step), step.manner.level());
-    let mut writer = Writer { source, window, layout, pattern, level, posted: 0, checked: 0 };
-    let record = timing::stream(worker, step, &mut writer)?;
-    worker.context.detach(window)?;
-    Ok(record)
+impl Origin for Writer {
+    fn open(worker: &mut Worker, step: &Step, key: Note) -> Result<Self> {
+        let source =
+            Source::new(worker, step.size, step.tx_depth / step.moderation(), step.verify)?;
+        let (window, pattern) = (slots::attach(worker, key)?, worker.own_pattern(step));
+        let (layout, level) = (Layout::of(step), step.manner.level());
+        Ok(Self { source, window, layout, pattern, level, posted: 0, checked: 0 })
+    }
+
+    fn close(self, worker: &mut Worker) -> Result<()> {
+        Ok(worker.context.detach(self.window)?)
+    }
 }
 
 impl Stream for Writer {
-    #[inline]
-    fn try_post(&mut self, worker: &mut Worker) -> Result<bool> {
+    #[inline(always)]
+    fn try_post(&mut self, worker: &mut Worker, how: How) -> Result<bool> {
         if self.pattern.is_some() && self.posted == self.checked + self.layout.slots {
             self.confirm(worker)?;
         }
         let offset = self.layout.offset(self.posted);
         let accepted = self.source.try_post(
+            how,
             |bytes| self.pattern.iter().for_each(|pattern| pattern.fill(self.posted, bytes)),
-            |payload| worker.context.write(self.window, offset, payload).level(self.level).post(),
+            |payload| {
+                shaped!(worker.context.write(self.window, offset, payload).level(self.level), how)
+                    .post()
+            },
         )?;
         self.posted += u64::from(accepted);
         Ok(accepted)
@@ -67,21 +73,39 @@ impl Stream for Writer {
     }
 }
 
-pub fn server(worker: &mut Worker, step: &Step) -> Result<()> {
-    let mut slots = Slots::open(worker, step, Rights::WRITE)?;
-    let pattern = worker.partner_pattern(step);
-    worker.barrier(slots.key())?;
-    let mut checked = 0;
-    question::serve(worker, |worker, written| {
-        let Some(pattern) = &pattern else { return Ok(()) };
-        let round = written.checked_sub(checked);
-        ensure!(round.is_some_and(|len| len <= slots.layout.slots), "a round overran the window");
-        for iteration in checked..written {
-            slots.check(pattern, iteration)?;
-            worker.progressed();
-        }
-        checked = written;
-        Ok(())
-    })?;
-    slots.close(worker)
+/// The server's end.
+pub struct Target {
+    slots: Slots,
+    questions: Questions,
+    pattern: Option<Pattern>,
+    checked: u64,
+}
+
+impl Sink for Target {
+    fn open(worker: &mut Worker, step: &Step) -> Result<(Self, Note)> {
+        let slots = Slots::open(worker, step, Rights::WRITE)?;
+        let (key, pattern) = (slots.key(), worker.partner_pattern(step));
+        Ok((Self { slots, questions: Questions::open(worker)?, pattern, checked: 0 }, key))
+    }
+
+    #[inline]
+    fn turn(&mut self, worker: &mut Worker) -> Result<()> {
+        let Self { slots, questions, pattern, checked } = self;
+        questions.turn(worker, |worker, written| {
+            let Some(pattern) = pattern else { return Ok(()) };
+            let fits = written.checked_sub(*checked).is_some_and(|len| len <= slots.layout.slots);
+            ensure!(fits, "a round overran the window");
+            for iteration in *checked..written {
+                slots.check(pattern, iteration)?;
+                worker.progressed();
+            }
+            *checked = written;
+            Ok(())
+        })
+    }
+
+    fn close(self: Box<Self>, worker: &mut Worker) -> Result<()> {
+        self.questions.close(worker)?;
+        self.slots.close(worker)
+    }
 }

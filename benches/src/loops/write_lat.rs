@@ -5,7 +5,7 @@ use weftline::{Level, RemoteWindow, Rights};
 
 use super::slots::{self, Slots};
 use super::source::Source;
-use super::timing;
+use super::timing::{self, How};
 use crate::measure::Record;
 use crate::pattern::Pattern;
 use crate::plan::Step;
@@ -85,7 +85,7 @@ impl Side {
             }
             bytes[self.last] = marker(self.written);
         };
-        while !self.source.try_post(prepare, |payload| {
+        while !self.source.try_post(How::PLAIN, prepare, |payload| {
             worker.context.write(self.remote, 0, payload).level(self.level).post()
         })? {
             worker.poll()?;

@@ -2,15 +2,15 @@
 
 mod bandwidth;
 mod latency;
+mod row;
 
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::plan::Step;
-
 pub use bandwidth::{Bandwidth, Meter};
-pub use latency::{Latency, Samples};
+pub use latency::{Bin, Latency, Samples};
+pub use row::{Figures, Part, Row};
 
 /// How much to run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -20,12 +20,29 @@ pub enum Quota {
     Time(Duration),
 }
 
+impl Quota {
+    /// How much of it is used up: 1 or more once all is.
+    pub fn done(self, count: u64, elapsed: Duration) -> f64 {
+        match self {
+            Self::Count(all) => count as f64 / all as f64,
+            Self::Time(all) => elapsed.as_secs_f64() / all.as_secs_f64().max(1e-9),
+        }
+    }
+}
+
 /// What a test reports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Metric {
     HalfRoundTrip,
     RoundTrip,
     Bandwidth,
+}
+
+impl Metric {
+    /// The part of a round trip that it reports.
+    pub fn share(self) -> f64 {
+        if self == Self::HalfRoundTrip { 0.5 } else { 1.0 }
+    }
 }
 
 /// One thread's record of one size.
@@ -57,62 +74,4 @@ pub fn loss(tallies: Vec<Tally>) -> Option<Loss> {
     let add = |a: Tally, b: Tally| Tally { sent: a.sent + b.sent, lost: a.lost + b.lost };
     let Tally { sent, lost } = tallies.into_iter().reduce(add)?;
     Some(Loss { sent, lost, percent: 100.0 * lost as f64 / sent.max(1) as f64 })
-}
-
-/// The result at one size, under the names that the JSON gives it.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Row {
-    #[serde(rename = "MsgSize")]
-    pub size: usize,
-    /// Of all threads together.
-    #[serde(rename = "n_iterations")]
-    pub iterations: u64,
-    #[serde(flatten)]
-    pub figures: Figures,
-    #[serde(flatten)]
-    pub loss: Option<Loss>,
-    pub tx_depth: usize,
-    pub rx_depth: usize,
-}
-
-impl Row {
-    /// From this side's records, one a thread. It keeps the samples, for `-H` and `-U`.
-    pub fn measured(step: &Step, records: Vec<Record>) -> Self {
-        let (iterations, figures) = combine(records, step.test.metric, step.size);
-        Self::reported(step, iterations, figures)
-    }
-
-    /// From figures alone. Bandwidth is in MiB a second, whatever the report's unit.
-    pub fn reported(step: &Step, iterations: u64, figures: Figures) -> Self {
-        let Step { size, tx_depth, rx_depth, .. } = *step;
-        Self { size, iterations, figures, loss: None, tx_depth, rx_depth }
-    }
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[serde(untagged)]
-pub enum Figures {
-    Latency(Latency),
-    Bandwidth(Bandwidth),
-}
-
-/// The iterations and figures of all threads together.
-pub fn combine(records: Vec<Record>, metric: Metric, size: usize) -> (u64, Figures) {
-    let (mut samples, mut meters) = (Vec::new(), Vec::new());
-    for record in records {
-        match record {
-            Record::Latency(record) => samples.push(record),
-            Record::Bandwidth(record) => meters.push(record),
-        }
-    }
-    match samples.into_iter().reduce(Samples::merge) {
-        Some(samples) => {
-            let share = if metric == Metric::HalfRoundTrip { 0.5 } else { 1.0 };
-            (samples.count(), Figures::Latency(samples.summarise(share)))
-        }
-        None => {
-            let count = meters.iter().map(Meter::count).sum();
-            (count, Figures::Bandwidth(Bandwidth::of(&meters, size)))
-        }
-    }
 }

@@ -1,44 +1,35 @@
 //! The results: a header that says what really ran, perftest's columns, and the JSON.
 
+mod gauges;
+mod header;
+mod output;
+mod progress;
 mod style;
+mod table;
 
-use std::fs::File;
-use std::io::Write;
-use std::path::PathBuf;
+use std::io::{self, IsTerminal};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use serde::Serialize;
-use weftline::{Io, IoInfo, LinkInfo, Transport};
-use weftline_verbs::Library;
+use weftline::{LinkInfo, Transport};
+use weftline_verbs::{Choice, Library};
 
+pub use output::Output;
+pub use progress::Progress;
 pub use style::Style;
 
-use crate::args::Args;
 use crate::loops::datagram::Path;
-use crate::manner::{Manner, spelling};
-use crate::measure::{Figures, Metric, Row};
+use crate::measure::{Figures, Quota, Row};
 use crate::plan::{Plan, Step, Wire};
 use crate::terminal::{print, printable};
 use crate::worker::Route;
+use gauges::{Counters, Ticks};
+use header::TestInfo;
+use table::{Entry, Table};
 
 pub const FORMAT_VERSION: u32 = 1;
-const BANDWIDTH_COLUMNS: &[&str] =
-    &["#bytes", "#iterations", "BW peak[MiB/sec]", "BW average[MiB/sec]", "MsgRate[Mpps]"];
-const LATENCY_COLUMNS: &[&str] = &[
-    "#bytes",
-    "#iterations",
-    "t_min[usec]",
-    "t_max[usec]",
-    "t_typical[usec]",
-    "t_avg[usec]",
-    "t_stdev[usec]",
-    "99% percentile[usec]",
-    "99.9% percentile[usec]",
-];
-const LOSS_COLUMNS: &[&str] = &["#lost", "loss[%]"];
-
-/// Standard output, and the JSON's file if there is one.
-pub struct Output(Option<(PathBuf, File)>);
+/// The rows of `--run_infinitely` that the JSON keeps, which are the latest.
+const MAX_ROWS: usize = 1000;
 
 /// What a run on bare queue pairs says of itself.
 pub struct Facts {
@@ -51,69 +42,12 @@ pub struct Facts {
     pub mtu: u32,
 }
 
-impl Output {
-    /// All that the flags ask for.
-    pub fn of(args: &Args) -> Result<Self> {
-        Self::open(args.json_path())
-    }
-
-    /// Makes the file now, so that a bad path does not cost a whole run.
-    pub fn open(json: Option<PathBuf>) -> Result<Self> {
-        let Some(path) = json else { return Ok(Self(None)) };
-        let file = File::create(&path).with_context(|| format!("cannot write {path:?}"))?;
-        Ok(Self(Some((path, file))))
-    }
-
-    /// Writes the JSON, if it is wanted.
-    pub fn write(&self, json: &impl Serialize) -> Result<()> {
-        let Some((path, file)) = &self.0 else { return Ok(()) };
-        let text = serde_json::to_string_pretty(json)?;
-        writeln!(&*file, "{text}").with_context(|| format!("cannot write {path:?}"))
-    }
-}
-
-#[derive(Default, Serialize)]
-struct TestInfo {
-    format_version: u32,
-    test: String,
-    transport: String,
-    io: Option<String>,
-    peer_io: Option<String>,
-    io_fallback_reason: Option<String>,
-    fallback_reason: Option<String>,
-    #[serde(rename = "Device")]
-    device: Option<String>,
-    #[serde(rename = "Connection_type")]
-    connection_type: String,
-    gid_index: Option<u8>,
-    mtu: Option<u32>,
-    threads: usize,
-    cores: Vec<usize>,
-    verify: bool,
-    unreliable: bool,
-    #[serde(flatten)]
-    manner: Manner,
-}
-
-impl TestInfo {
-    /// Notes what each thread's sockets run on, on this side and on the other.
-    fn note_io(&mut self, ours: &[&IoInfo], theirs: impl Iterator<Item = Io>) {
-        self.io = slowest(ours.iter().map(|info| info.io));
-        self.peer_io = slowest(theirs);
-        let reasons = Vec::from_iter(ours.iter().filter_map(|info| info.passed_over.as_ref()));
-        self.io_fallback_reason = reasons.first().map(|reason| match ours.len() {
-            all if all == reasons.len() => printable(reason),
-            all => printable(format_args!("on {} of {all} threads, {reason}", reasons.len())),
-        });
-    }
-}
-
 #[derive(Serialize)]
 struct Json<'a> {
     test_info: &'a TestInfo,
-    results: Option<&'a Row>,
+    results: Option<&'a Entry>,
     #[serde(skip_serializing_if = "Option::is_none")]
-    all_results: Option<&'a [Row]>,
+    all_results: Option<&'a [Entry]>,
 }
 
 /// One side's report. Without an output it prints nothing.
@@ -122,7 +56,11 @@ pub struct Report {
     info: TestInfo,
     asked: Wire,
     steps: Vec<Step>,
-    rows: Vec<Row>,
+    table: Table,
+    entries: Vec<Entry>,
+    /// The port's counters that tell of trouble, and those that `-W` names.
+    counters: [Counters; 2],
+    ticks: Ticks,
 }
 
 impl Report {
@@ -135,9 +73,33 @@ impl Report {
             verify: plan.verify,
             unreliable: plan.unreliable,
             manner: steps[0].manner,
+            flow: plan.flow,
+            fabric: plan.fabric,
+            report_gbits: output.as_ref().is_some_and(|it| it.style.report_gbits),
+            use_hugepages: output.as_ref().is_some_and(|it| it.huge_pages),
+            cuda_device: output.as_ref().and_then(|it| it.gpu),
             ..TestInfo::default()
         };
-        Self { output, info, asked: plan.transport, steps: steps.to_vec(), rows: Vec::new() }
+        let (table, entries, counters, ticks) = Default::default();
+        Self {
+            output,
+            info,
+            asked: plan.transport,
+            steps: steps.to_vec(),
+            table,
+            entries,
+            counters,
+            ticks,
+        }
+    }
+
+    pub fn is_printed(&self) -> bool {
+        self.output.is_some()
+    }
+
+    /// Marks the JSON as that of a run which Ctrl-C cut short.
+    pub fn note_interruption(&mut self) {
+        self.info.interrupted = true;
     }
 
     /// Prints the header, from each thread's link.
@@ -193,119 +155,142 @@ impl Report {
         (info.device, info.connection_type) =
             (Some(printable(facts.device)), facts.connection_type);
         (info.gid_index, info.mtu) = (facts.gid_index, Some(facts.mtu));
+        self.output.iter_mut().for_each(|output| output.port = Some(facts.port));
         self.announce(false)
     }
 
-    fn announce(&self, on_sockets: bool) -> Result<()> {
-        if self.output.is_none() {
-            return Ok(());
-        }
-        let TestInfo { fallback_reason, connection_type, .. } = &self.info;
+    fn announce(&mut self, on_sockets: bool) -> Result<()> {
+        let Some(output) = &self.output else { return Ok(()) };
+        self.info.note_aliases(&self.steps[0]);
+        let TestInfo { fallback_reason, connection_type, device, .. } = &self.info;
         if let Some(reason) = fallback_reason.as_ref().filter(|_| on_sockets) {
             warn_of_idle_device(connection_type, reason);
         }
-        self.print_header()
-    }
-
-    fn print_header(&self) -> Result<()> {
-        let info = &self.info;
-        let cores: Vec<String> = info.cores.iter().map(usize::to_string).collect();
-        let lines = [
-            ("Test", Some(info.test.clone())),
-            ("Transport", Some(info.transport.clone())),
-            ("I/O", info.io.clone()),
-            ("I/O reason", info.io_fallback_reason.clone()),
-            ("Peer's I/O", info.peer_io.clone().filter(|_| info.peer_io != info.io)),
-            ("Fallback reason", info.fallback_reason.clone()),
-            ("Connection type", Some(info.connection_type.clone())),
-            ("Unreliable", info.unreliable.then(|| "the figures are of what arrived".to_owned())),
-            ("Device", info.device.clone()),
-            ("GID index", info.gid_index.map(|index| index.to_string())),
-            ("MTU", info.mtu.map(|mtu| mtu.to_string())),
-            ("Threads", Some(info.threads.to_string())),
-            ("Cores", Some(cores.join(","))),
-            ("TX depth", self.depth(|step| step.tx_depth)),
-            ("RX depth", self.depth(|step| step.rx_depth)),
-            ("Completion", spelling(info.manner.completion)),
-            ("Atomic type", spelling(info.manner.atomic_type)),
-            ("Atomic domain", spelling(info.manner.atomic_domain)),
-            ("Notify method", spelling(info.manner.notify_method)),
-            ("Counters", spelling(info.manner.counters)),
-            ("Receive delay", info.manner.recv_delay.map(|delay| format!("{delay} usec"))),
-            ("Touch", info.manner.touch.then(|| "every byte, on both sides".to_owned())),
-            ("Verify", info.verify.then(|| "every byte, which the figures include".to_owned())),
-        ];
-        let titles = self.line(&self.columns());
-        let rule = "-".repeat(titles.len());
-        print(&rule)?;
-        for (name, value) in lines {
-            value.map_or(Ok(()), |value| print(format_args!(" {name:<15} : {value}")))?;
+        if let Some(device) = device {
+            let choice =
+                Choice { device: Some(device.clone()), port: output.port, ..Choice::default() };
+            let ports = Library::system().and_then(Library::ports).unwrap_or_default();
+            let port = Counters::directory(device, choice.choose(&ports).map_or(1, |it| it.number));
+            self.counters = [
+                Counters::of_trouble(&port),
+                Counters::named(&port, &output.style.report_counters)?,
+            ];
         }
-        print(&rule)?;
-        print(titles)
-    }
-
-    /// A depth, which falls as the size grows. `None` if the test has no such queue.
-    fn depth(&self, of: fn(&Step) -> usize) -> Option<String> {
-        let (first, last) = (self.steps.first()?, self.steps.last()?);
-        match (of(first), of(last)) {
-            (0, _) => None,
-            (most, least) if most == least => Some(most.to_string()),
-            (most, least) => Some(format!("{most}, falling to {least} at {} bytes", last.size)),
+        self.ticks = Ticks::now();
+        self.table = Table::new(&self.steps[0], &output.style, self.info.unreliable);
+        if output.has_table() {
+            print(self.table.rule())?;
+            self.info.print(&self.steps)?;
+            print(self.table.rule())?;
+            print(self.table.titles())?;
         }
+        Ok(())
     }
 
-    fn columns(&self) -> Vec<&'static str> {
-        let figures = match self.steps[0].test.metric {
-            Metric::Bandwidth => BANDWIDTH_COLUMNS,
-            Metric::HalfRoundTrip | Metric::RoundTrip => LATENCY_COLUMNS,
-        };
-        [figures, if self.info.unreliable { LOSS_COLUMNS } else { &[] }].concat()
-    }
-
-    fn line(&self, cells: &[impl AsRef<str>]) -> String {
-        let widths = self.columns().into_iter().map(|title| title.len().max(10));
-        let cells =
-            cells.iter().zip(widths).map(|(cell, width)| format!(" {:width$} ", cell.as_ref()));
-        cells.collect::<String>().trim_end().to_owned()
-    }
-
-    /// Prints the result at the next size.
+    /// Prints the result at the next size. Its bandwidth is in MiB a second.
     pub fn add(&mut self, row: Row) -> Result<()> {
-        if self.output.is_none() {
-            return Ok(());
+        let Some(output) = &self.output else { return Ok(()) };
+        let (style, step) = (&output.style, &self.steps[0]);
+        let mut entry = Entry::new(row, style, step);
+        entry.cpu_util = style.cpu_util.then(|| self.ticks.busy_percent());
+        entry.nic_counters = self.counters[0].rises().filter(|&(_, rise)| rise > 0).collect();
+        let named = Vec::from_iter(self.counters[1].rises());
+        if style.lists() {
+            self.list(output, &entry.row)?;
         }
-        let mut cells = vec![row.size.to_string(), row.iterations.to_string()];
-        match &row.figures {
-            Figures::Latency(it) => {
-                let spread = [it.t_min, it.t_max, it.t_typical, it.t_avg, it.t_stdev];
-                let times = spread.into_iter().chain([it.percentile_99, it.percentile_99_9]);
-                cells.extend(times.map(|time| format!("{time:.2}")));
-            }
-            Figures::Bandwidth(it) => {
-                cells.extend([it.peak, it.average].map(|rate| format!("{rate:.2}")));
-                cells.push(format!("{:.6}", it.message_rate));
-            }
+        if let Some(figure) = entry.chosen() {
+            print(format_args!("{figure:.6}"))?;
+        } else if output.has_table() {
+            self.table.print(&entry, step)?;
         }
-        if let Some(loss) = &row.loss {
-            cells.extend([loss.lost.to_string(), format!("{:.3}", loss.percent)]);
+        if style.csv != Some(None) {
+            named
+                .iter()
+                .try_for_each(|(name, rise)| print(format_args!("        {name}={rise}")))?;
         }
-        self.rows.push(row);
-        print(self.line(&cells))
+        let what = [("test", self.info.test.clone()), ("transport", self.info.transport.clone())];
+        let counts = named.iter().map(|(name, rise)| (name.as_str(), rise.to_string()));
+        let mut fields = Vec::from_iter(what.into_iter().chain(entry.fields(style)));
+        fields.extend(counts);
+        if self.entries.is_empty() {
+            output.record(fields.iter().map(|field| field.0.to_owned()))?;
+        }
+        output.record(fields.into_iter().map(|field| field.1))?;
+        self.warn(&entry);
+        entry.nic_counters.extend(named);
+        entry.row.samples = None;
+        if self.entries.len() == MAX_ROWS {
+            self.entries.remove(0);
+        }
+        self.entries.push(entry);
+        Ok(())
     }
 
-    /// Ends the table, and writes the JSON.
+    /// Prints the samples for `-U` and `-H`, and then the titles again.
+    fn list(&self, output: &Output, row: &Row) -> Result<()> {
+        let Some(samples) = &row.samples else {
+            tracing::warn!("only the side that times the trips can list them; give it -H or -U");
+            return Ok(());
+        };
+        let share = self.steps[0].test.metric.share();
+        if output.style.unsorted {
+            table::print_samples(samples, share)?;
+        }
+        if output.style.sorted {
+            let mut sorted = samples.to_vec();
+            sorted.sort_unstable();
+            table::print_samples(&sorted, share)?;
+        }
+        if output.has_table() {
+            print(self.table.rule())?;
+            print(self.table.titles())?;
+        }
+        Ok(())
+    }
+
+    /// Says what casts doubt on a row.
+    fn warn(&self, Entry { row, nic_counters, .. }: &Entry) {
+        let rises = nic_counters.iter().map(|(name, rise)| format!("{name} +{rise}"));
+        if let Some(rises) = rises.reduce(|all, next| format!("{all}, {next}")) {
+            tracing::warn!(
+                "at {} bytes the port counted retransmits or congestion: {rises}",
+                row.size
+            );
+        }
+        let step = &self.steps[0];
+        if let (Some(rate), Quota::Time(time)) = (step.flow.rate, step.quota) {
+            let due = rate * time.as_secs_f64() * self.info.threads as f64;
+            if (row.iterations as f64) < 0.95 * due.floor() {
+                tracing::warn!(
+                    "only {} trips started of {due:.0} due in the whole of -D",
+                    row.iterations
+                );
+            }
+        }
+    }
+
+    /// Ends the table, writes the JSON, and fails if a limit was missed.
     pub fn finish(self) -> Result<()> {
         let Some(output) = &self.output else { return Ok(()) };
-        let all_results = (self.rows.len() > 1).then_some(&self.rows[..]);
-        output.write(&Json { test_info: &self.info, results: self.rows.last(), all_results })?;
-        print("-".repeat(self.line(&self.columns()).len()))
+        let all_results = (self.entries.len() > 1).then_some(&self.entries[..]);
+        output.write(&Json { test_info: &self.info, results: self.entries.last(), all_results })?;
+        // A script may count lines from the end, so only people get more than they asked for.
+        let is_watched = output.has_table() && io::stdout().is_terminal();
+        let draws = output.style.histogram || (is_watched && output.style.lists());
+        if output.has_table() {
+            print(self.table.rule())?;
+        }
+        for Entry { row, .. } in &self.entries {
+            let Figures::Latency(latency) = &row.figures else { continue };
+            if draws || (is_watched && matches!(self.steps[0].quota, Quota::Time(_))) {
+                table::print_percentiles(row.size, latency)?;
+            }
+            if draws {
+                table::print_histogram(&row.histogram)?;
+            }
+        }
+        output.style.judge(self.entries.iter().map(|entry| &entry.row.figures))
     }
-}
-
-/// What a side's threads run on: epoll if any of them does.
-fn slowest(threads: impl Iterator<Item = Io>) -> Option<String> {
-    threads.max_by_key(|&io| io == Io::Epoll).map(|io| io.to_string())
 }
 
 /// `RC`, `UD`, `TCP` or `SHM`.

@@ -7,7 +7,7 @@ use clap::ValueEnum;
 
 use crate::args::parse_limit;
 use crate::loops::Test;
-use crate::measure::Metric;
+use crate::measure::{Figures, Metric};
 
 /// The value of `--output`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
@@ -95,6 +95,35 @@ impl Style {
             !(prints && self.csv == Some(None)),
             "--csv takes standard output from --output, --histogram, -H and -U; use --csv=FILE"
         );
+        Ok(())
+    }
+
+    /// The unit of bandwidth.
+    pub fn unit(&self) -> &'static str {
+        if self.report_gbits { "Gb/sec" } else { "MiB/sec" }
+    }
+
+    /// Fails unless some size reached each limit, as in perftest.
+    pub fn judge<'a>(&self, rows: impl Iterator<Item = &'a Figures>) -> Result<()> {
+        let (mut bandwidth, mut rate, mut latency) = (0_f64, 0_f64, f64::INFINITY);
+        for figures in rows {
+            match figures {
+                Figures::Latency(it) => latency = latency.min(it.t_typical),
+                Figures::Bandwidth(it) => {
+                    (bandwidth, rate) = (bandwidth.max(it.average), rate.max(it.message_rate));
+                }
+            }
+        }
+        let unit = self.unit();
+        if let Some(limit) = self.limit_bw {
+            ensure!(bandwidth >= limit, "{bandwidth:.2} {unit} is below the --limit_bw of {limit}");
+        }
+        if let Some(limit) = self.limit_msgrate {
+            ensure!(rate >= limit, "{rate:.6} Mpps is below the --limit_msgrate of {limit}");
+        }
+        if let Some(limit) = self.limit_lat {
+            ensure!(latency <= limit, "{latency:.2} usec is above the --limit_lat of {limit}");
+        }
         Ok(())
     }
 

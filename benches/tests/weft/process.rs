@@ -36,7 +36,9 @@ pub fn tell(port: u16, message: &Value) -> TcpStream {
     let mut stream = TcpStream::connect(("127.0.0.1", port)).unwrap();
     let json = message.to_string();
     let len = (json.len() as u32).to_be_bytes();
-    stream.write_all(&[b"weft\0\0\0\x05", &len[..], json.as_bytes()].concat()).unwrap();
+    stream
+        .write_all(&[b"weft\0\0\0\x06\0\0\0\0\0\0\0\0", &len[..], json.as_bytes()].concat())
+        .unwrap();
     stream
 }
 

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 
 use super::port::Port;
+use crate::interrupt::Cut;
 use crate::measure::{Meter, Quota, Record, Tally};
 use crate::plan::Step;
 use crate::worker::Worker;
@@ -55,10 +56,8 @@ pub fn client(
 
 fn pump(worker: &mut Worker, port: &mut Port, step: &Step, quota: Quota) -> Result<(Meter, u64)> {
     let mut meter = Meter::start();
-    let (mut limit, end) = match quota {
-        Quota::Count(count) => (count, None),
-        Quota::Time(time) => (u64::MAX, Some(meter.started() + time)),
-    };
+    let mut limit = if let Quota::Count(count) = quota { count } else { u64::MAX };
+    let cut = Cut::watch();
     let (mut sent, mut next_reading) = (0, SENDS_A_READING);
     while sent < limit {
         let (before, burst_end) = (sent, limit.min(sent + step.tx_depth as u64));
@@ -73,7 +72,9 @@ fn pump(worker: &mut Worker, port: &mut Port, step: &Step, quota: Quota) -> Resu
             let now = Instant::now();
             meter.mark(now, sent);
             next_reading = sent + SENDS_A_READING;
-            if end.is_some_and(|end| now >= end) {
+            let done = quota.done(sent, now - meter.started());
+            worker.show(done);
+            if done >= 1.0 || cut.is_raised() {
                 limit = sent;
             }
         }

@@ -15,14 +15,15 @@ pub fn client(worker: &mut Worker, port: &mut Port, step: &Step) -> Result<(Reco
     // The clock is read, and the last receive recycled, while a datagram travels.
     port.send(worker, number)?;
     let mut run = |quota| {
-        let first = number;
-        let samples = Samples::take_some(quota, || {
+        let (first, post) = (number, worker.post());
+        let trip = || {
             reply.take().map_or(Ok(()), |done| port.recycle(done))?;
             reply = await_reply(worker, port, number, patience)?;
             number += 1;
             port.send(worker, number)?;
             Ok(reply.is_some())
-        })?;
+        };
+        let samples = Samples::take_showing(quota, trip, |done| post.show(done))?;
         let sent = number - first;
         anyhow::Ok((Tally { sent, lost: sent - samples.count() }, samples))
     };

@@ -42,7 +42,7 @@ pub fn run(worker: &mut Worker, job: &Job, settings: &Builder, plan: &Plan) -> R
         let mut port = Port::open(&mut endpoint, partner, worker, step)?;
         worker.barrier(None)?;
         let streams = step.test.metric == Metric::Bandwidth;
-        if job.is_client {
+        if job.leads {
             let (record, tally) = match streams {
                 true => bandwidth::client(worker, &mut port, step, index)?,
                 false => latency::client(worker, &mut port, step)?,
@@ -55,8 +55,12 @@ pub fn run(worker: &mut Worker, job: &Job, settings: &Builder, plan: &Plan) -> R
             serve(worker, &mut port, step)?;
         }
         port.close(worker)?;
+        worker.barrier(None)?;
+        if worker.post().is_ending() {
+            break;
+        }
     }
-    worker.barrier(None).map(drop)
+    Ok(())
 }
 
 /// Opens an endpoint on the transport that both sides have.
