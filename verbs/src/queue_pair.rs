@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use serde::{Deserialize, Serialize};
 use weftline_transport::Remote;
 
+use crate::bare::Key;
 use crate::error::status;
 use crate::events::Signals;
 use crate::queues::NewPair;
@@ -33,6 +34,24 @@ pub struct Offer {
     beacon: (u64, u32),
 }
 
+impl Offer {
+    /// The offer of another program, which serves `reads_served` reads and may issue `reads_issued`.
+    pub(crate) fn foreign(key: &Key, reads_issued: u8) -> Self {
+        let Key { number, first_psn, reads: reads_served, .. } = *key;
+        let gid = key.gid.unwrap_or_default();
+        Self { number, first_psn, gid, reads_served, reads_issued, beacon: (0, 0) }
+    }
+
+    pub(crate) fn first_psn(&self) -> u32 {
+        self.first_psn
+    }
+
+    /// How many reads it can both serve and issue.
+    pub(crate) fn reads(&self) -> u8 {
+        self.reads_served.min(self.reads_issued)
+    }
+}
+
 /// An RC queue pair on a context's [`Queues`].
 pub struct QueuePair {
     /// Null once destroyed.
@@ -53,12 +72,23 @@ unsafe impl Send for QueuePair {}
 impl QueuePair {
     /// Makes a queue pair that is not yet connected.
     pub fn new(queues: &Arc<Queues>, route: Route) -> Result<Self, Error> {
+        let depth = SEND_DEPTH.min(queues.device.handle.limits.max_qp_wr) as u32;
+        Self::with(queues, route, depth, None)
+    }
+
+    /// The same, with room for `depth` sends. With a Q_Key it is a UD one, and ready at once.
+    pub(crate) fn with(
+        queues: &Arc<Queues>,
+        route: Route,
+        depth: u32,
+        queue_key: Option<u32>,
+    ) -> Result<Self, Error> {
         let device = &queues.device;
         let limits = &device.handle.limits;
-        let depth = SEND_DEPTH.min(limits.max_qp_wr) as u32;
+        let kind = if queue_key.is_some() { sys::QPT_UD } else { sys::QPT_RC };
         let NewPair { raw, number, inline_len, signals } =
             queues
-                .create_pair(sys::QPT_RC, depth)
+                .create_pair(kind, depth)
                 .map_err(device.handle.failed("make a queue pair"))?;
         let offer = Offer {
             number,
@@ -90,7 +120,14 @@ impl QueuePair {
             qp_access_flags: sys::ACCESS_REMOTE_READ | sys::ACCESS_REMOTE_WRITE | atomics,
             ..Default::default()
         };
-        pair.modify(attr, sys::QP_PKEY_INDEX | sys::QP_PORT | sys::QP_ACCESS_FLAGS)?;
+        let place = sys::QP_PKEY_INDEX | sys::QP_PORT;
+        if let Some(qkey) = queue_key {
+            pair.modify(sys::QpAttr { qkey, ..attr }, place | sys::QP_QKEY)?;
+            pair.modify(sys::QpAttr { qp_state: sys::QPS_RTR, ..attr }, 0)?;
+            pair.modify(sys::QpAttr { qp_state: sys::QPS_RTS, ..attr }, sys::QP_SQ_PSN)?;
+        } else {
+            pair.modify(attr, place | sys::QP_ACCESS_FLAGS)?;
+        }
         Ok(pair)
     }
 

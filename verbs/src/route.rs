@@ -83,6 +83,17 @@ impl Device {
 }
 
 impl Paths {
+    /// Those of another program's port, which tells only its LID and perhaps one GID. A GID does
+    /// not say which version of RoCE it speaks, so either will do.
+    pub(crate) fn foreign(&self, lid: u16, gid: Option<[u8; 16]>) -> Self {
+        let kinds: &[GidKind] = match (lid, gid) {
+            (0, Some(_)) => &[GidKind::RoceV2, GidKind::RoceV1],
+            _ => &[GidKind::InfiniBand],
+        };
+        let gids = kinds.iter().map(|&kind| Gid { index: 0, kind, raw: gid.unwrap_or_default() });
+        Self { gids: gids.collect(), lid, needs_grh: gid.is_some(), ..*self }
+    }
+
     /// The route to `peer`. `source` is the local address that the kernel routes to it from.
     pub fn route(&self, peer: &Self, source: Option<IpAddr>) -> Result<Route, Error> {
         let nearness = |gid: &Gid| {
