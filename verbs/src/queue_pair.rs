@@ -87,9 +87,7 @@ impl QueuePair {
         let limits = &device.handle.limits;
         let kind = if queue_key.is_some() { sys::QPT_UD } else { sys::QPT_RC };
         let NewPair { raw, number, inline_len, signals } =
-            queues
-                .create_pair(kind, depth)
-                .map_err(device.handle.failed("make a queue pair"))?;
+            queues.create_pair(kind, depth).map_err(device.handle.failed("make a queue pair"))?;
         let offer = Offer {
             number,
             first_psn: getrandom::u32().unwrap_or_default() & PSN_MASK,

@@ -122,7 +122,7 @@ struct Held {
     handle: Option<AddressHandle>,
     queues: Arc<Queues>,
     region: Region,
-    memory: NodeMemory,
+    _memory: NodeMemory,
 }
 
 impl Layout {
@@ -180,7 +180,7 @@ impl Pairs {
         let region = unsafe { Region::new(device, memory.as_ptr(), memory.len(), access) }?;
         let source = (memory.as_ptr(), region.key_on(device).expect("it is this device's"));
         let queues = Queues::new(device, pairs * send_depth + receive_depth, receive_depth.max(1))?;
-        let held = ManuallyDrop::new(Held { handle: None, queues, region, memory });
+        let held = ManuallyDrop::new(Held { handle: None, queues, region, _memory: memory });
         let (work, chain) = (Work::default(), traffic::Chain::new(send_depth));
         let mut all = Self { lanes: Vec::new(), layout, route, work, chain, source, held };
         let queue_key = if let Verb::Datagram(key) = verb { Some(key) } else { None };

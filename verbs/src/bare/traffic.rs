@@ -77,6 +77,11 @@ impl Pairs {
         self.layout.send_depth - self.lanes[pair].in_flight
     }
 
+    /// Whether no request that asked for a completion still awaits it.
+    pub fn is_idle(&self) -> bool {
+        self.lanes.iter().all(|lane| lane.in_flight == lane.unsignalled)
+    }
+
     /// Posts `count` requests with one doorbell. With `awaited`, the last asks for a completion.
     /// So it does if there would otherwise never be room for as many again.
     ///
@@ -110,7 +115,8 @@ impl Pairs {
                 ((*request).opcode, (*request).wr) =
                     aim(self.layout.verb, peer, lane.offset, handle);
             }
-            lane.offset = if lane.offset + stride + len <= cycle { lane.offset + stride } else { 0 };
+            lane.offset =
+                if lane.offset + stride + len <= cycle { lane.offset + stride } else { 0 };
         }
         lane.in_flight += count;
         let post = self.held.queues.post_send;
