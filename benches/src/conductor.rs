@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 
 use crate::channel::{Channel, Event, Message};
-use crate::interrupt::Cut;
+use crate::interrupt::{self, Cut};
 use crate::loops::datagram::Path;
 use crate::measure::{self, Record, Row, Tally};
 use crate::plan::Step;
@@ -86,6 +86,7 @@ impl<'a> Conductor<'a> {
         let timeout = self.job.timeout;
         let (mut looked, mut progress) = (Instant::now(), 0);
         let mut deadline = looked + timeout + LINK_GRACE;
+        let mut ticks_since_cut = 0;
         while !(self.peer_done && self.ended == self.job.seats.len()) {
             let wake = deadline.min(looked + tick);
             let event = self.channel.event(wake.saturating_duration_since(Instant::now()));
@@ -103,6 +104,10 @@ impl<'a> Conductor<'a> {
                 if latest != progress {
                     self.channel.send(&Message::Progress);
                     alive = true;
+                }
+                ticks_since_cut += u64::from(self.told_of_cut[0]);
+                if ticks_since_cut > 1 {
+                    interrupt::lose_patience();
                 }
                 let done = self.job.seats.iter().map(Seat::done).min().unwrap_or(0);
                 self.progress.show(done, self.rows, self.steps.len());

@@ -1,5 +1,5 @@
-//! Ctrl-C during a run cuts it short, so that it still reports. At any other time, or a second
-//! time, it ends the process as usual.
+//! Ctrl-C during a run cuts it short, so that it still reports. At any other time, or if
+//! that takes too long, it ends the process as usual.
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock, Once};
@@ -11,7 +11,7 @@ static CUT: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 static PRESSED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 static FATAL: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
-/// While it lives, the first Ctrl-C is caught.
+/// While it lives, Ctrl-C is caught.
 pub struct Armed(());
 
 pub fn arm() -> Armed {
@@ -21,7 +21,7 @@ pub fn arm() -> Armed {
     INSTALL.call_once(|| {
         // They run in this order. Without them Ctrl-C just ends the process.
         if flag::register_conditional_default(SIGINT, Arc::clone(&FATAL)).is_ok() {
-            for raised in [&FATAL, &PRESSED, &CUT] {
+            for raised in [&PRESSED, &CUT] {
                 let _ = flag::register(SIGINT, Arc::clone(raised));
             }
         }
@@ -52,6 +52,12 @@ impl Cut {
     pub fn raise(self) {
         self.0.store(true, Ordering::Relaxed);
     }
+}
+
+/// Lets the next Ctrl-C end the process, if there has been one. That must not be at once, since
+/// `timeout` sends its signal twice.
+pub fn lose_patience() {
+    FATAL.fetch_or(was_pressed(), Ordering::Relaxed);
 }
 
 /// Whether this process, rather than its peer, was interrupted.

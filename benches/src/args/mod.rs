@@ -313,6 +313,11 @@ impl Args {
         let has_port = self.host.is_none() || self.port != Some(0);
         ensure!(has_port, "a client cannot use port 0; give the server's port");
         if self.host.is_some() || self.local || self.perftest {
+            let can_list = !(self.flow.reversed && self.style.lists()) || self.perftest;
+            ensure!(
+                can_list,
+                "with --reversed the server has the samples; give it -H or -U, or use --histogram"
+            );
             let is_timed = matches!(plan.quota, Quota::Time(_));
             ensure!(is_timed || !self.style.cpu_util, "--cpu_util needs a timed run; add -D");
             ensure!(

@@ -14,6 +14,7 @@ mod ranks;
 mod reports;
 mod results;
 mod runs;
+mod shapes;
 mod shm;
 mod soft_roce;
 mod survey;
