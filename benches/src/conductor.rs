@@ -110,12 +110,15 @@ impl<'a> Conductor<'a> {
                     interrupt::lose_patience();
                 }
                 let done = self.job.seats.iter().map(Seat::done).min().unwrap_or(0);
-                self.progress.show(done, self.rows, self.steps.len());
+                if self.is_linked() {
+                    self.progress.show(done, self.rows, self.steps.len());
+                } else {
+                    self.progress.clear();
+                }
                 (looked, progress) = (Instant::now(), latest);
             }
             if alive {
-                let is_linked = self.links.len() + self.paths.len() == self.job.seats.len();
-                let grace = if is_linked { Duration::ZERO } else { LINK_GRACE };
+                let grace = if self.is_linked() { Duration::ZERO } else { LINK_GRACE };
                 deadline = Instant::now() + timeout + grace;
             } else if Instant::now() >= deadline {
                 let peer = self.channel.peer();
@@ -123,6 +126,11 @@ impl<'a> Conductor<'a> {
             }
         }
         Ok(())
+    }
+
+    /// Whether every thread has its link, and so the header is out.
+    fn is_linked(&self) -> bool {
+        self.links.len() + self.paths.len() == self.job.seats.len()
     }
 
     fn hear_peer(&mut self, message: Message) -> Result<()> {

@@ -66,12 +66,6 @@ pub fn main() -> ExitCode {
     flags::conclude(Options::read(std::env::args_os().skip(1)), Options::run)
 }
 
-/// The same, for a command line whose flags come before the word `info`.
-pub fn print(_: &Args) -> Result<()> {
-    let words = std::env::args_os().filter(|word| word != "info");
-    Options::read(words).map_err(anyhow::Error::msg)?.run()
-}
-
 impl Options {
     fn read(words: impl Iterator<Item = OsString>) -> Result<Self, String> {
         let mut options = Self::try_parse_from(words).map_err(complaint)?;
