@@ -21,7 +21,7 @@ use serde::Serialize;
 use weftline_topology::Topology;
 use weftline_verbs::Library;
 
-use crate::args::{Args, one_line};
+use crate::args::one_line;
 use crate::plan::{IoChoice, Wire};
 use decision::Decision;
 pub use end::answer;

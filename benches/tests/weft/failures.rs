@@ -92,7 +92,7 @@ fn different_tests_fail_on_both_sides() {
 fn a_server_refuses_a_plan_that_is_out_of_bounds() {
     let cases = [
         ("threads", json!(0), "--threads must be"),
-        ("sizes", json!([1_u64 << 40]), "half of this host of this host's"),
+        ("sizes", json!([1_u64 << 40]), "half of this host's"),
         ("test", json!("\u{1b}[2J"), "name the same test"),
         ("manner", json!({ "counters": "fixed" }), "--counters does not apply"),
         ("manner", json!({ "recv_delay": u64::MAX }), "--recv-delay must be"),
