@@ -46,7 +46,7 @@ fn every_verb_streams_within_a_small_nics_limits_on_roce_and_infiniband() {
         for len in if verb.is_atomic() { [8, 8] } else { [96, 1024] } {
             // Completions are asked for more rarely than the send queue could bear.
             let work = Work { len, signal_every: 100, stride: 1024, cycle: 4096 };
-            [&mut client, &mut server].map(|side| side.set_work(work).unwrap());
+            client.set_work(work).and(server.set_work(work)).unwrap();
             let (mut left, mut completed, mut received) = ([9, 9], 0, 0);
             for tick in 0..5000 {
                 for (pair, left) in left.iter_mut().enumerate() {
