@@ -17,6 +17,7 @@ suite! {
     on_strict_nics: [
         an_infiniband_port_needs_no_ip_address,
         a_driver_without_thread_domains_or_inline_data_works,
+        the_fabrics_settings_reach_every_queue_pair_and_address,
         a_path_that_drops_everything_is_passed_over,
         a_port_that_has_gone_down_is_passed_over,
         infiniband_and_roce_do_not_meet,
@@ -34,6 +35,24 @@ fn assert_moves(pair: &mut Pair, len: usize) {
     pair.finish(A, write);
     assert_bytes(&contents(window.memory()), &pattern(1, len));
     assert_bytes(&pair.read(remote, 0, len), &pattern(1, len));
+}
+
+fn the_fabrics_settings_reach_every_queue_pair_and_address(fabric: Fabric) {
+    let tuned = |side| {
+        let builder = fabric.builder(side).service_level(5).traffic_class(104).inline_limit(40);
+        builder.retry_timeout(Duration::from_secs(1)).outstanding_reads(1)
+    };
+    let mut pair = Pair::open(tuned(A).mtu(512), tuned(B));
+    assert_moves(&mut pair, LONG);
+    assert_eq!(pair.b.link(pair.to_a).unwrap().unwrap().mtu, Some(512));
+    let network = fabric.network().unwrap();
+    assert_eq!(network.classes(), [(5, 104); 2]);
+    assert_eq!(network.limits(), vec![(18, 1, 40); if fabric.is_native() { 2 } else { 0 }]);
+
+    assert_names(&tuned(B).mtu(2048).open().unwrap_err(), &["MTU", "1024"]);
+    assert_names(&tuned(B).mtu(1000).open().unwrap_err(), &["256, 512", "1000"]);
+    assert_names(&tuned(B).service_level(16).open().unwrap_err(), &["0 to 15"]);
+    assert_names(&tuned(B).partition_index(1).open().unwrap_err(), &["index 1", "0 to 0"]);
 }
 
 fn an_infiniband_port_needs_no_ip_address(fabric: Fabric) {

@@ -25,7 +25,7 @@ const OWN_KEY: u32 = 1 << 31;
 
 pub(super) struct AddressHandle {
     pub(super) domain: Id,
-    path: AhAttr,
+    pub(super) path: AhAttr,
 }
 
 /// Where a datagram is from, and where it goes.

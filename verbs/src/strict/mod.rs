@@ -171,6 +171,21 @@ impl Network {
         self.lock().dropping = dropping;
     }
 
+    /// The service level and traffic class of each connected queue pair and each address handle.
+    pub fn classes(self) -> Vec<(u8, u8)> {
+        let state = self.lock();
+        let handles = state.address_handles.iter().map(|(_, handle)| handle.path);
+        let paths = state.connected().map(|attr| attr.ah_attr).chain(handles);
+        paths.map(|path| (path.sl, path.grh.traffic_class)).collect()
+    }
+
+    /// The retry timeout's exponent, the reads in flight and the inline size of each connected queue pair.
+    pub fn limits(self) -> Vec<(u8, u8, u32)> {
+        let limits =
+            |attr: &sys::QpAttr| (attr.timeout, attr.max_rd_atomic, attr.cap.max_inline_data);
+        self.lock().connected().map(limits).collect()
+    }
+
     /// What has happened so far.
     pub fn counts(self) -> Counts {
         self.lock().counts

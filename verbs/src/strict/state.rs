@@ -292,6 +292,11 @@ impl State {
         }
     }
 
+    pub(super) fn connected(&self) -> impl Iterator<Item = &sys::QpAttr> {
+        let pairs = self.pairs.iter().filter(|(_, pair)| !pair.is_datagram);
+        pairs.map(|(_, pair)| &pair.attr).filter(|attr| attr.qp_state == sys::QPS_RTS)
+    }
+
     pub(super) fn live_objects(&self) -> Vec<(&'static str, usize)> {
         let all = [
             ("device list", self.device_lists),
