@@ -155,19 +155,19 @@ impl Traffic {
         let (cold, rounds) = (ALLOCATIONS.get(), fabric.scale(100, 12));
         assert!(cold > 0, "the allocator counts");
         (0..rounds).for_each(|_| round(&mut self));
-        let warm = ALLOCATIONS.get();
-        IS_WARM.set(true);
-        // One round that allocates is enough, and keeps the report short.
-        for _ in (0..2 * rounds).take_while(|_| ALLOCATIONS.get() == warm) {
-            round(&mut self);
-        }
-        IS_WARM.set(false);
-        assert_eq!(
-            ALLOCATIONS.get() - warm,
-            0,
-            "allocations after the {} of the warm-up",
-            warm - cold
-        );
+        // How deep a queue gets depends on timing, so one may reach its high-water mark late, but not again
+        // and again.
+        let is_steady = (0..3).any(|_| {
+            let warm = ALLOCATIONS.get();
+            IS_WARM.set(true);
+            // One round that allocates is enough, and keeps the report short.
+            for _ in (0..2 * rounds).take_while(|_| ALLOCATIONS.get() == warm) {
+                round(&mut self);
+            }
+            IS_WARM.set(false);
+            ALLOCATIONS.get() == warm
+        });
+        assert!(is_steady, "three stretches of {} rounds each allocated", 2 * rounds);
     }
 }
 
