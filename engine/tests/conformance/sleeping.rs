@@ -215,8 +215,8 @@ fn a_sleeper_learns_that_its_peer_has_gone(fabric: Fabric) {
 
 fn a_sleeping_wait_and_a_receive_end_at_their_timeouts(fabric: Fabric) {
     let mut context = open_one(sleeper(fabric, A));
-    let receive = context.recv(Tag(1), vec![0]).timeout(MOMENT).post().unwrap();
     let start = Stopwatch::start();
+    let receive = context.recv(Tag(1), vec![0]).timeout(MOMENT).post().unwrap();
     let error = context.wait(receive, PATIENCE).unwrap().result.unwrap_err();
     assert_eq!(error.kind(), ErrorKind::TimedOut);
     let receive = context.recv(Tag(1), vec![0]).post().unwrap();
