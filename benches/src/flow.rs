@@ -35,7 +35,7 @@ pub struct Flow {
     /// Links that each thread drives in turn; -n and -t are for each [default: 1]
     #[arg(short, long, value_name = "COUNT")]
     pub qp: Option<usize>,
-    /// Posts that share a doorbell or a system call [default: 1]
+    /// Posts that share a doorbell or a system call [default: the engine's choice]
     #[arg(short = 'l', long = "post_list", value_name = "COUNT")]
     pub post_list: Option<usize>,
     /// Sends or writes that share a completion [default: 1]

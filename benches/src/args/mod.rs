@@ -1,32 +1,34 @@
 //! The command line. Whatever is wrong with it comes out as one line.
 
 mod foreign;
+mod mode;
+mod values;
 
 use std::ffi::OsString;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use clap::error::{ContextKind, ErrorKind};
 use clap::{Command, CommandFactory, FromArgMatches, Parser, value_parser};
-use weftline::Transport;
 use weftline_verbs::Choice;
+
+pub use mode::Mode;
+pub use values::{parse_limit, parse_seconds, parse_size};
 
 use crate::fabric::Fabric;
 use crate::flow::Flow;
-use crate::gpu::{self, Allocate, Gpu};
-use crate::loops::{Operation, TESTS, Test};
-use crate::manner::{Domain, Manner};
-use crate::measure::{Metric, Quota};
-use crate::plan::{self, Connection, IoChoice, Plan, Wire};
+use crate::gpu::{Allocate, Gpu};
+use crate::loops::{TESTS, Test};
+use crate::manner::Manner;
+use crate::plan::{Connection, IoChoice, Wire};
 use crate::ranks::{Limits, Traffic};
 use crate::report::Style;
 use crate::terminal;
 
 const DEFAULT_PORT: u16 = 18515;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
-/// The time between the rows of `--run_infinitely`.
-const ROW_INTERVAL: Duration = Duration::from_secs(5);
+const COMMANDS: &str = "survey, info, run, plot, compare, completions, man";
 const USAGE: &str = "weft survey [HOST]           one table for every transport that works
        weft info [HOST]             this machine, or the path to a server step by step
        weft TEST [FLAGS]            serve one client; with --persist, one after another
@@ -179,18 +181,6 @@ pub struct Args {
     out_json_file: Option<PathBuf>,
 }
 
-/// The part that this process plays.
-pub enum Mode {
-    /// Of one test, or of any.
-    Server(Option<&'static Test>),
-    /// With a stock perftest: the client of a host, or else the server.
-    Perftest(Plan, Option<String>),
-    Client(Plan, String),
-    Local(Plan),
-    Child(&'static Test),
-    Rank(Traffic, Plan),
-}
-
 /// The flags of the tests, for the manual page and the completions.
 pub fn command() -> Command {
     Args::command()
@@ -216,6 +206,13 @@ impl Args {
                 "name a command or a test, such as survey or write_bw; see weft --help".into()
             );
         }
+        if words[1] == "help" {
+            words[1] = "--help".into();
+        }
+        let is_csv = |word: &OsString| Path::new(word).extension().is_some_and(|it| it == "csv");
+        if words.windows(2).any(|pair| pair[0] == "--csv" && is_csv(&pair[1])) {
+            return Err("a word after --csv is taken for HOST; write --csv=FILE".into());
+        }
         Self::from_words(words, link)
     }
 
@@ -224,7 +221,6 @@ impl Args {
         words: impl IntoIterator<Item = impl Into<OsString> + Clone>,
         link: Option<&Test>,
     ) -> Result<(Self, Mode), String> {
-        let complain = |error| one_line(error, "weft");
         let matches = foreign::add(command()).try_get_matches_from(words).map_err(complain)?;
         let notes = foreign::judge(&matches)?;
         let mut args = Self::from_arg_matches(&matches).map_err(complain)?;
@@ -234,192 +230,6 @@ impl Args {
         let mode = mode.map_err(|error| error.to_string())?;
         notes.iter().for_each(|note| terminal::say(format_args!("note: {note}")));
         Ok((args, mode))
-    }
-
-    /// Fills in what the flags imply.
-    fn imply(&mut self, is_linked: bool) -> anyhow::Result<()> {
-        let stands_in = is_linked || self.perftest;
-        if stands_in && self.test.starts_with("atomic_") {
-            let domain = self.manner.atomic_domain.get_or_insert(Domain::Nic);
-            ensure!(*domain == Domain::Nic, "perftest's atomics are the NIC's; drop --atomics");
-        }
-        if stands_in && self.connection == Some(Connection::Ud) {
-            let sends = self.test.starts_with("send_");
-            ensure!(sends, "perftest has only send tests on UD; drop -c UD");
-            self.unreliable |= self.local;
-        } else if stands_in && !self.unreliable {
-            self.connection = Some(Connection::Rc);
-        }
-        let names_port =
-            self.ib_dev.is_some() || self.ib_port.is_some() || self.gid_index.is_some();
-        let asker = (names_port.then_some("-d, -i and -x are".to_owned()))
-            .or(self.fabric.flag().map(|flag| format!("{flag} is")))
-            .or((!self.style.report_counters.is_empty()).then_some("-W is".to_owned()))
-            .or(stands_in.then_some("perftest's tests are".to_owned()));
-        if let Some(asker) = asker {
-            if let Some(other @ (Transport::Tcp | Transport::Shm)) = self.transport.required() {
-                bail!("{asker} for verbs; drop that, or --transport {other}");
-            }
-            self.transport = Wire::Verbs;
-        }
-        let needs_verbs = self.manner.nic_flag().is_some() || self.connection.is_some();
-        if needs_verbs && self.transport == Wire::Auto {
-            self.transport = Wire::Verbs;
-        }
-        if self.io != IoChoice::Auto {
-            if let Some(other @ (Transport::Verbs | Transport::Shm)) = self.transport.required() {
-                bail!("--io is for TCP; drop it, or the flags that ask for {other}");
-            }
-            self.transport = Wire::Tcp;
-        }
-        Ok(())
-    }
-
-    fn mode(&self) -> anyhow::Result<Mode> {
-        if let Some(traffic) = Traffic::named(&self.test) {
-            return Ok(Mode::Rank(traffic, self.plan_for_a_group(traffic)?));
-        }
-        let test = Test::named(&self.test);
-        self.style.check(test)?;
-        let Some(test) = test else {
-            let name = &self.test;
-            let has_peer = self.host.is_some() || self.local || self.perftest;
-            ensure!(
-                !has_peer,
-                "{name} waits for weft's clients; drop HOST, --local and --perftest"
-            );
-            let amounts = [self.size, self.tx_depth, self.rx_depth];
-            let has_quota = self.iters.is_some() || self.duration.is_some();
-            let shapes_a_test = amounts.iter().any(Option::is_some)
-                || has_quota
-                || self.all
-                || self.verify
-                || self.unreliable
-                || self.connection.is_some()
-                || self.flow != Flow::default()
-                || self.manner != Manner::default();
-            ensure!(
-                !shapes_a_test,
-                "{name} has no test of its own; drop the flags that describe one"
-            );
-            self.fabric.check()?;
-            return Ok(Mode::Server(None));
-        };
-        let plan = self.plan(test);
-        plan.check(test)?;
-        if self.use_cuda.is_some() {
-            gpu::check(&plan, test)?;
-        }
-        let has_port = self.host.is_none() || self.port != Some(0);
-        ensure!(has_port, "a client cannot use port 0; give the server's port");
-        if self.host.is_some() || self.local || self.perftest {
-            let can_list = !(self.flow.reversed && self.style.lists()) || self.perftest;
-            ensure!(
-                can_list,
-                "with --reversed the server has the samples; give it -H or -U, or use --histogram"
-            );
-            let is_timed = matches!(plan.quota, Quota::Time(_));
-            ensure!(is_timed || !self.style.cpu_util, "--cpu_util needs a timed run; add -D");
-            ensure!(
-                !(is_timed && self.style.lists()),
-                "-H and -U list every sample, which -D does not keep; use -n, or --histogram"
-            );
-        }
-        Ok(if self.perftest {
-            let name = test.name;
-            ensure!(
-                test.is_perftests(),
-                "perftest has no {name}; run a send, write, read or atomic test"
-            );
-            ensure!(!self.persist, "perftest's server takes one client; drop --persist");
-            Mode::Perftest(plan, self.host.clone())
-        } else if let Some(host) = &self.host {
-            Mode::Client(plan, host.clone())
-        } else if self.local {
-            let enough = self.cores.as_ref().is_none_or(|cores| cores.len() >= 2);
-            ensure!(enough, "--local splits --cores between two sides; name at least two CPUs");
-            Mode::Local(plan)
-        } else if self.child {
-            Mode::Child(test)
-        } else {
-            Mode::Server(Some(test))
-        })
-    }
-
-    fn plan_for_a_group(&self, traffic: Traffic) -> anyhow::Result<Plan> {
-        let (name, manner) = (&self.test, self.manner);
-        let sides = [
-            ("HOST", self.host.is_some()),
-            ("--local", self.local),
-            ("--persist", self.persist),
-            ("--perftest", self.perftest),
-            ("--child", self.child),
-            ("--port", self.port.is_some()),
-        ];
-        for (flag, given) in sides {
-            ensure!(
-                !given,
-                "{flag} does not apply to {name}, which a launcher starts; try weft run -n 4 weft {name}"
-            );
-        }
-        let others = [
-            ("--all", self.all),
-            ("--threads", self.threads != 1),
-            ("--unreliable", self.unreliable),
-            ("--completion", manner.completion.is_some()),
-            ("-A", manner.atomic_type.is_some()),
-            ("--atomics", manner.atomic_domain.is_some()),
-            ("--notify-method", manner.notify_method.is_some()),
-            ("--counters", manner.counters.is_some()),
-            ("--recv-delay", manner.recv_delay.is_some()),
-            ("--touch", manner.touch),
-            ("--use_cuda", self.use_cuda.is_some()),
-            ("--memory-limit", self.memory_limit.is_some()),
-        ];
-        let is_meshs =
-            |flag| traffic == Traffic::Mesh && matches!(flag, "--limit_bw" | "--limit_lat");
-        let styles = self.style.flags().map(|(flag, _)| (flag, !is_meshs(flag)));
-        let flows = self.flow.flags().map(|flag| (flag, true));
-        for (flag, given) in others.into_iter().chain(styles).chain(flows) {
-            ensure!(!given, "{flag} does not apply to {name}; drop it");
-        }
-        let stream = Test::named("tag_bw").expect("it is one of the tests");
-        let plan = self.plan(stream);
-        plan.check(stream)?;
-        Ok(plan)
-    }
-
-    fn plan(&self, test: &Test) -> Plan {
-        let sizes = match (self.all, test.metric) {
-            (true, _) => plan::all_sizes(),
-            _ if test.operation == Operation::Atomic => {
-                vec![self.size.unwrap_or(plan::ATOMIC_SIZE)]
-            }
-            (false, Metric::Bandwidth) => vec![self.size.unwrap_or(65536)],
-            (false, _) => vec![self.size.unwrap_or(2)],
-        };
-        let count = Quota::Count(self.iters.unwrap_or(test.iterations));
-        Plan {
-            test: test.name.to_owned(),
-            sizes,
-            quota: self
-                .duration
-                .or(self.flow.run_infinitely.then_some(ROW_INTERVAL))
-                .map_or(count, Quota::Time),
-            tx_depth: self.tx_depth,
-            rx_depth: self.rx_depth,
-            threads: self.threads,
-            verify: self.verify,
-            manner: self.manner,
-            flow: self.flow,
-            fabric: self.fabric,
-            perftest: self.perftest,
-            transport: self.transport,
-            connection: self.connection,
-            unreliable: self.unreliable,
-            size_is_named: self.size.is_some(),
-            timeout: self.timeout(),
-        }
     }
 
     /// The server's port, outside `--local`.
@@ -455,6 +265,16 @@ impl Args {
     }
 }
 
+/// clap knows only of the tests, so its list of choices would leave out the commands.
+fn complain(error: clap::Error) -> String {
+    let context = |kind| error.get(kind).map(ToString::to_string).unwrap_or_default();
+    if error.kind() != ErrorKind::InvalidValue || context(ContextKind::InvalidArg) != "<TEST>" {
+        return one_line(error, "weft");
+    }
+    let (word, tests) = (context(ContextKind::InvalidValue), context(ContextKind::ValidValue));
+    format!("{word:?} is no command or test; choose from {COMMANDS}, {tests}")
+}
+
 fn test_names() -> clap::builder::PossibleValuesParser {
     TESTS
         .iter()
@@ -472,46 +292,4 @@ pub fn one_line(error: clap::Error, command: &str) -> String {
     let text = error.to_string();
     let cause = text.trim_start_matches("error: ").split("\n\n").next().unwrap_or_default();
     format!("{}; see {command} --help", cause.lines().map(str::trim).collect::<Vec<_>>().join(" "))
-}
-
-pub fn parse_size(text: &str) -> Result<usize, &'static str> {
-    let (digits, shift) = [(['K', 'k'], 10), (['M', 'm'], 20), (['G', 'g'], 30)]
-        .into_iter()
-        .find_map(|(suffix, shift)| Some((text.strip_suffix(suffix)?, shift)))
-        .unwrap_or((text, 0));
-    let size = digits.parse::<usize>().ok().and_then(|count| count.checked_mul(1 << shift));
-    size.ok_or("give a whole number of bytes, such as 512, 64K, 1M or 2G")
-}
-
-pub fn parse_limit(text: &str) -> Result<f64, &'static str> {
-    let limit = text.parse().ok().filter(|limit: &f64| limit.is_finite() && *limit > 0.0);
-    limit.ok_or("give a number above 0, such as 1000 or 2.5")
-}
-
-pub fn parse_seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-    seconds.ok_or("give a number of seconds, such as 10 or 0.5")
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn sizes_take_binary_suffixes() {
-        let sizes = ["7", "64K", "1m", "2G"].map(|text| parse_size(text).unwrap());
-        assert_eq!(sizes, [7, 65536, 1 << 20, 2 << 30]);
-        for text in ["", "K", "1.5M", "-1", "1T", "1KK", "99999999999999G"] {
-            assert!(parse_size(text).is_err(), "{text}");
-        }
-    }
-
-    #[test]
-    fn defaults_are_those_of_perftest() {
-        let plan = |name| Args::parse_from(["weft", name]).plan(Test::named(name).unwrap());
-        let shape = |name| (plan(name).sizes, plan(name).quota);
-        assert_eq!(shape("send_lat"), (vec![2], Quota::Count(1000)));
-        assert_eq!(shape("read_bw"), (vec![65536], Quota::Count(1000)));
-        assert_eq!(shape("write_bw"), (vec![65536], Quota::Count(5000)));
-    }
 }

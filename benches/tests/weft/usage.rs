@@ -8,6 +8,8 @@ fn bad_usage_exits_with_2_and_one_line() {
     let cases = [
         ("", "name a command or a test"),
         ("tag_latency --local", "tag_lat,"),
+        ("survy", "choose from survey, info,"),
+        ("tag_lat --local --csv out.csv", "--csv=FILE"),
         ("tag_lat --local --frobnicate", "--frobnicate"),
         ("tag_lat --local 127.0.0.1", "--local"),
         ("tag_lat --local -s 1X", "64K"),
@@ -103,6 +105,7 @@ fn bad_usage_exits_with_2_and_one_line() {
 #[test]
 fn help_names_every_test() {
     let ended = Weft::run("--help");
+    assert_eq!(Weft::run("help").stdout, ended.stdout);
     assert_eq!(ended.status, Some(0));
     assert!(
         TESTS.iter().chain(&ATOMIC_TESTS).all(|test| ended.stdout.contains(test)),
