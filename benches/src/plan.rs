@@ -1,7 +1,7 @@
 //! The parameters of a run, which the client sends to the server, and the depths that follow.
 
 use std::ops::RangeInclusive;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
@@ -129,7 +129,8 @@ pub struct Plan {
 pub struct Step {
     pub test: &'static Test,
     pub size: usize,
-    pub warm_up: Quota,
+    /// The most iterations of the warm-up.
+    pub warm_up: u64,
     pub quota: Quota,
     /// How many operations may be in flight.
     pub tx_depth: usize,
@@ -285,7 +286,7 @@ impl Plan {
             Quota::Count(count) => (count / 10).min(10_000),
             Quota::Time(_) => 1000,
         };
-        let warm_up = Quota::Count(warm_up.min((WARM_UP_BYTES / size) as u64).max(1));
+        let warm_up = warm_up.min((WARM_UP_BYTES / size) as u64).max(1);
         Step {
             test,
             size,
@@ -301,6 +302,25 @@ impl Plan {
 }
 
 impl Step {
+    /// Warms up through `run`. Before a timed run it goes in rounds that double, and starts none
+    /// once a tenth of that time has passed.
+    pub fn warm<T>(&self, mut run: impl FnMut(Quota) -> Result<T>) -> Result<()> {
+        let (mut round, time) = match self.quota {
+            Quota::Count(_) => (self.warm_up, Duration::MAX),
+            Quota::Time(time) => (1, time / 10),
+        };
+        let (mut left, mut start) = (self.warm_up, None);
+        loop {
+            run(Quota::Count(round))?;
+            left -= round;
+            round = left.min(2 * round);
+            // The first round pays for what is set up lazily, such as the clock's calibration.
+            if left == 0 || start.get_or_insert_with(Instant::now).elapsed() >= time {
+                return Ok(());
+            }
+        }
+    }
+
     /// How many posts share a completion.
     pub fn moderation(&self) -> usize {
         self.flow.cq_mod.unwrap_or(1).min(self.tx_depth)
@@ -363,6 +383,25 @@ mod tests {
             let plan = Plan { verify: true, ..plan(test.name, size) };
             assert!(plan.steps(u64::MAX).unwrap()[0].memory() < 5 << 20, "{}", test.name);
         }
+    }
+
+    #[test]
+    fn a_warm_up_stops_at_its_count_or_at_a_tenth_of_a_timed_run() {
+        let iterations = |quota, pause| {
+            let (step, mut all) =
+                (Plan { quota, ..plan("tag_lat", 8) }.steps(u64::MAX).unwrap()[0], 0);
+            let round = |quota| {
+                let Quota::Count(count) = quota else { unreachable!() };
+                std::thread::sleep(Duration::from_millis(pause));
+                all += count;
+                Ok(())
+            };
+            step.warm(round).unwrap();
+            all
+        };
+        assert_eq!(iterations(Quota::Count(1000), 2), 100);
+        assert_eq!(iterations(Quota::Time(Duration::from_secs(10_000)), 0), 1000);
+        assert!(iterations(Quota::Time(Duration::from_millis(10)), 2) <= 3);
     }
 
     #[test]

@@ -126,7 +126,7 @@ impl<'a> Fan<'a> {
         mut streams: Vec<(usize, &mut impl Stream)>,
         sinks: &[usize],
     ) -> Result<Record> {
-        self.pump(step, (step.warm_up, None), &mut streams, sinks)?;
+        step.warm(|quota| self.pump(step, (quota, None), &mut streams, sinks))?;
         let (start, rate) = (Instant::now(), step.flow.messages_a_second(step.size));
         let (mut quota, mut rows) = (step.quota, 1);
         loop {

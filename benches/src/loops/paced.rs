@@ -29,7 +29,7 @@ pub fn trips(
     (rate, window): (f64, usize),
     mut turn: impl FnMut(&mut Worker, Turn) -> Result<bool>,
 ) -> Result<Record> {
-    run(worker, step, step.warm_up, (f64::INFINITY, 1), &mut turn)?;
+    step.warm(|quota| run(worker, step, quota, (f64::INFINITY, 1), &mut turn))?;
     let samples = run(worker, step, step.quota, (rate, window), &mut turn)?;
     worker.barrier(None)?;
     Ok(Record::Latency(samples))

@@ -32,7 +32,7 @@ pub fn trips(
     let mut run = |quota| {
         Samples::take_showing(quota, || trip(worker).map(|()| true), |done| post.show(done))
     };
-    run(step.warm_up)?;
+    step.warm(&mut run)?;
     let samples = run(step.quota)?;
     worker.barrier(None)?;
     Ok(Record::Latency(samples))
@@ -49,7 +49,7 @@ pub fn overlapped_trips(
     let mut run = |quota| {
         Samples::take_showing(quota, || turn(worker, true).map(|()| true), |done| post.show(done))
     };
-    run(step.warm_up)?;
+    step.warm(&mut run)?;
     let samples = run(step.quota)?;
     turn(worker, false)?;
     worker.barrier(None)?;
@@ -133,7 +133,7 @@ pub fn stream(worker: &mut Worker, step: &Step, stream: &mut impl Stream) -> Res
     let record = if step.flow.shapes_stream() {
         Fan::new(worker, &mut []).drive(step, vec![(0, stream)], &[])?
     } else {
-        pump(worker, step, step.warm_up, stream)?;
+        step.warm(|quota| pump(worker, step, quota, stream))?;
         Record::Bandwidth(pump(worker, step, step.quota, stream)?)
     };
     worker.barrier(None)?;

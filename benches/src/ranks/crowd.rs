@@ -44,7 +44,7 @@ pub fn run(station: &mut Station, sheet: &Sheet, traffic: Traffic) -> Result<()>
     };
     let afterwards = if receives { Pace::Eager } else { Pace::Drowsy };
     station.meet(Pace::Drowsy)?;
-    send(station, step.warm_up)?;
+    step.warm(|quota| send(station, quota))?;
     station.meet(afterwards)?;
     // Nobody sends between these two meetings.
     let before = Vec::from_iter(station.neighbours.iter().map(|it| it.received));

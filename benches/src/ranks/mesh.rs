@@ -98,7 +98,7 @@ fn ping(station: &mut Station, partner: usize) -> Result<Reading> {
 fn stream(station: &mut Station, streams: &mut Streams, partner: usize) -> Result<Flow> {
     let step = station.step;
     let warm_up = match step.quota {
-        Quota::Count(_) => step.warm_up,
+        Quota::Count(_) => Quota::Count(step.warm_up),
         Quota::Time(time) => Quota::Time(time / 10),
     };
     streams.run(station, &[partner], warm_up)?;

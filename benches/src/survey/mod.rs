@@ -171,11 +171,8 @@ impl Row {
         flags: &Flags,
         warnings: &mut Vec<String>,
     ) -> Result<(), String> {
-        let timed = format!("-D {}", duration.as_secs_f64());
-        let trips = few_trips(way, duration, flags)?.map(|count| format!("-n {count}"));
         for (test, size, keys) in TRIALS {
-            let quota = trips.as_ref().filter(|_| test == "tag_lat").unwrap_or(&timed);
-            let test = format!("{test} -s {size} {quota}");
+            let test = format!("{test} -s {size} -D {}", duration.as_secs_f64());
             let arguments = trial::arguments(&test, way, flags);
             self.commands.push(arguments.clone());
             let outcome = trial::run(&arguments)?;
@@ -208,15 +205,6 @@ impl Row {
         };
         line(&self.name(), figures.map(|figure| figure.map_or("-".into(), round)), on)
     }
-}
-
-/// How many round trips fit in `duration`, if that is fewer than the warm-up of a timed test, which
-/// on a distant or crowded path would make the survey take minutes.
-fn few_trips(way: Way, duration: Duration, flags: &Flags) -> Result<Option<u64>, String> {
-    const WARM_UP: u64 = 1000;
-    let usec = trial::round_trip(&format!("tag_lat -s {SMALL}"), way, flags)?;
-    let count = (duration.as_secs_f64() * 1e6 / usec) as u64;
-    Ok((count < WARM_UP).then_some(count.max(trial::FEW)))
 }
 
 fn line(name: &str, cells: [impl std::fmt::Display; 4], on: &str) -> String {

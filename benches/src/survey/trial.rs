@@ -8,7 +8,7 @@ use crate::info::flags::Flags;
 use crate::plan::{Connection, Wire};
 
 /// Enough round trips to have a median.
-pub const FEW: u64 = 20;
+const FEW: u64 = 20;
 
 /// A transport, and on verbs its kind of queue pair.
 #[derive(Clone, Copy, PartialEq)]

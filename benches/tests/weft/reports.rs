@@ -32,6 +32,14 @@ fn a_slow_receiver_is_part_of_each_round_trip_and_is_no_stall() {
 }
 
 #[test]
+fn a_timed_run_on_a_slow_path_does_not_warm_up_for_long() {
+    let _turn = turn();
+    // A thousand of these trips would outlast the harness's patience.
+    let json = local("tag_lat -D 0.1 --recv-delay 200000").json();
+    assert!(json["results"]["t_min"].as_f64().unwrap() >= 100_000.0, "{json}");
+}
+
+#[test]
 fn where_the_sides_flags_differ_both_report_what_ran() {
     let _turn = turn();
     let server = "--io epoll -s 4K -n 7 --completion match --threads 2 --verify --recv-delay 10";

@@ -44,7 +44,8 @@ pub fn client(
         let arrived = count.saturating_sub(std::mem::replace(&mut before, count)).min(sent);
         anyhow::Ok((meter.discount(arrived), Tally { sent, lost: sent - arrived }))
     };
-    run(step.warm_up, 4 * index)?;
+    // One round, since nothing holds these sends back.
+    run(Quota::Count(step.warm_up), 4 * index)?;
     let (meter, tally) = run(step.quota, 4 * index + 2)?;
     ensure!(
         tally.lost < tally.sent,

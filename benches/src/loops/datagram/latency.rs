@@ -27,7 +27,7 @@ pub fn client(worker: &mut Worker, port: &mut Port, step: &Step) -> Result<(Reco
         let sent = number - first;
         anyhow::Ok((Tally { sent, lost: sent - samples.count() }, samples))
     };
-    run(step.warm_up)?;
+    step.warm(&mut run)?;
     let (tally, samples) = run(step.quota)?;
     reply.map_or(Ok(()), |done| port.recycle(done))?;
     await_reply(worker, port, number, patience)?.map_or(Ok(()), |done| port.recycle(done))?;
