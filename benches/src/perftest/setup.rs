@@ -5,6 +5,7 @@ use weftline_verbs::Choice;
 use weftline_verbs::bare::{Layout, Pairs, Verb, Work};
 
 use crate::args::Args;
+use crate::flow::Flow;
 use crate::loops::Operation;
 use crate::manner::AtomicType;
 use crate::measure::{Metric, Quota};
@@ -33,6 +34,8 @@ pub fn steps(args: &Args, plan: &Plan) -> Result<Vec<Step>> {
     let steps = plan.steps(u64::MAX)?;
     let (Plan { flow, fabric, manner, .. }, test) = (plan, steps[0].test);
     let on_ud = plan.connection == Some(Connection::Ud);
+    // Such a run never comes to its report.
+    let (endless, style) = (flow.run_infinitely, &args.style);
     let ours = [
         ("--verify", plan.verify),
         ("--threads", plan.threads > 1),
@@ -44,7 +47,10 @@ pub fn steps(args: &Args, plan: &Plan) -> Result<Vec<Step>> {
         ("--use_cuda", args.use_cuda.is_some()),
         ("--unreliable without -c UD", plan.unreliable && !on_ud),
         ("-a with -D", steps.len() > 1 && matches!(plan.quota, Quota::Time(_))),
-        ("-b with --run_infinitely", flow.bidirectional && flow.run_infinitely),
+        ("-b with --run_infinitely", endless && flow.bidirectional),
+        ("--out_json with --run_infinitely", endless && args.json_path().is_some()),
+        ("--limit_bw with --run_infinitely", endless && style.limit_bw.is_some()),
+        ("--limit_msgrate with --run_infinitely", endless && style.limit_msgrate.is_some()),
     ];
     if let Some((flag, _)) = ours.into_iter().find(|&(_, given)| given) {
         bail!("{flag} does not work over perftest's protocol; drop it, or run weft on both sides");
@@ -124,7 +130,7 @@ pub fn layout(plan: &Plan, last: &Step, geometry: Geometry, mtu: u32, receives: 
     }
 }
 
-/// Gives `steps` the real depths, and fails if the device gave less than a flag asked for.
+/// Gives `steps` the real depths and `-Q`, and fails if the device gave less than a flag asked for.
 pub fn adopt(plan: &Plan, pairs: &Pairs, steps: &mut [Step]) -> Result<()> {
     let Layout { send_depth, receive_depth, .. } = *pairs.layout();
     let rx_depth = receive_depth / plan.flow.links();
@@ -140,7 +146,13 @@ pub fn adopt(plan: &Plan, pairs: &Pairs, steps: &mut [Step]) -> Result<()> {
     ensure!(plan.flow.post_list <= Some(send_depth), "-l is above the tx depth; raise -t");
     for step in steps {
         step.rx_depth = rx_depth;
-        step.tx_depth = if step.test.metric == Metric::Bandwidth { send_depth } else { 1 };
+        step.tx_depth = 1;
+        if step.test.metric == Metric::Bandwidth {
+            let Flow { cq_mod, post_list, .. } = step.flow;
+            let usual = if step.size <= SMALL_LEN { CQ_MOD } else { 1 };
+            step.tx_depth = send_depth;
+            step.flow.cq_mod = cq_mod.or(post_list.filter(|&list| list > 1)).or(Some(usual));
+        }
     }
     Ok(())
 }
@@ -150,8 +162,7 @@ pub fn work(step: &Step, geometry: Geometry) -> Work {
     if step.test.metric != Metric::Bandwidth {
         return Work { len, signal_every: 16, stride: 0, cycle: 0 };
     }
-    let usual = if len <= SMALL_LEN { CQ_MOD } else { 1 };
-    let signal_every = flow.cq_mod.or(flow.post_list.filter(|&list| list > 1)).unwrap_or(usual);
+    let signal_every = flow.cq_mod.unwrap_or(1);
     let stride =
         if len <= geometry.page / 2 { len.next_multiple_of(geometry.cache_line) } else { 0 };
     Work { len, signal_every, stride: stride.min(geometry.page), cycle: geometry.page }

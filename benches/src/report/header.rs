@@ -31,6 +31,7 @@ pub struct TestInfo {
     pub cores: Vec<usize>,
     pub verify: bool,
     pub unreliable: bool,
+    pub perftest: bool,
     #[serde(flatten)]
     pub manner: Manner,
     #[serde(flatten)]
@@ -77,6 +78,7 @@ impl TestInfo {
         let lines = [
             ("Test", Some(self.test.clone())),
             ("Transport", Some(self.transport.clone())),
+            ("Protocol", self.perftest.then(|| "perftest's, on bare queue pairs".to_owned())),
             ("I/O", self.io.clone()),
             ("I/O reason", self.io_fallback_reason.clone()),
             ("Peer's I/O", self.peer_io.clone().filter(|_| self.peer_io != self.io)),
@@ -116,9 +118,9 @@ impl TestInfo {
         let lines = [
             ("Direction", when(flow.bidirectional, "both ways, summed")),
             ("Direction", when(flow.reversed, "the server leads")),
-            ("Number of qps", flow.qp.map(|count| count.to_string())),
+            ("Number of qps", flow.qp.filter(|&count| count > 1).map(|count| count.to_string())),
             ("Post list", flow.post_list.map(|count| count.to_string())),
-            ("CQ moderation", flow.cq_mod.map(|_| step.moderation().to_string())),
+            ("CQ moderation", step.flow.cq_mod.map(|_| step.moderation().to_string())),
             ("Waiting", when(flow.events, "asleep")),
             ("Rate limit", flow.rate_limit.map(|rate| format!("{rate} {unit} a thread"))),
             (

@@ -18,6 +18,7 @@ pub use output::Output;
 pub use progress::Progress;
 pub use style::Style;
 
+use crate::flow::Flow;
 use crate::loops::datagram::Path;
 use crate::measure::{Figures, Quota, Row};
 use crate::plan::{Plan, Step, Wire};
@@ -73,7 +74,7 @@ impl Report {
             verify: plan.verify,
             unreliable: plan.unreliable,
             manner: steps[0].manner,
-            flow: plan.flow,
+            flow: Flow { qp: Some(plan.flow.links()), ..plan.flow },
             fabric: plan.fabric,
             report_gbits: output.as_ref().is_some_and(|it| it.style.report_gbits),
             use_hugepages: output.as_ref().is_some_and(|it| it.huge_pages),
@@ -147,11 +148,11 @@ impl Report {
     }
 
     /// Prints the header of a run on bare queue pairs, which has only these `steps`.
-    #[allow(dead_code)]
     pub fn begin_plain(&mut self, facts: Facts, steps: &[Step]) -> Result<()> {
         let info = &mut self.info;
         self.steps = steps.to_vec();
         info.transport = Transport::Verbs.to_string();
+        (info.perftest, info.manner.completion) = (true, None);
         (info.device, info.connection_type) =
             (Some(printable(facts.device)), facts.connection_type);
         (info.gid_index, info.mtu) = (facts.gid_index, Some(facts.mtu));
@@ -288,6 +289,10 @@ impl Report {
             if draws {
                 table::print_histogram(&row.histogram)?;
             }
+        }
+        // The server of perftest's read_lat or atomic_lat has no figures: its client judges.
+        if self.entries.is_empty() && self.info.perftest {
+            return Ok(());
         }
         output.style.judge(self.entries.iter().map(|entry| &entry.row.figures))
     }

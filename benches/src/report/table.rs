@@ -189,7 +189,7 @@ pub fn print_percentiles(size: usize, it: &Latency) -> Result<()> {
     ))
 }
 
-/// The bars are logarithmic, so that a tail shows beside the peak.
+/// The bars are logarithmic, so that a tail shows beside the peak. Empty bins in a row share a line.
 pub fn print_histogram(bins: &[Bin]) -> Result<()> {
     let all: f64 = bins.iter().map(|bin| bin.count as f64).sum();
     let most = bins.iter().map(|bin| bin.count).max().unwrap_or(0) as f64;
@@ -198,7 +198,9 @@ pub fn print_histogram(bins: &[Bin]) -> Result<()> {
         "from[usec]", "to[usec]", "count", "so far"
     ))?;
     let mut so_far = 0.0;
-    for &Bin { from, to, count } in bins {
+    for run in bins.chunk_by(|a, b| a.count == 0 && b.count == 0) {
+        let (Bin { from, count, .. }, to) = (&run[0], run[run.len() - 1].to);
+        let count = *count;
         so_far += 100.0 * count as f64 / all;
         let bar = "#".repeat((BAR_WIDTH * (count as f64).ln_1p() / most.ln_1p()).ceil() as usize);
         print(format!(" {from:>10.2} {to:>10.2} {count:>10} {so_far:>8.3}%  {bar}").trim_end())?;

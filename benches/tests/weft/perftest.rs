@@ -113,6 +113,22 @@ fn the_flags_that_change_the_handshake_work() {
 
 #[test]
 #[ignore = "needs the guest: scripts/test runs it there"]
+fn the_report_says_what_ran_and_a_limit_is_judged_where_there_are_figures() {
+    let _turn = turn();
+    let line = "write_bw -s 64 -n 200 -S 1 --tclass 32 -u 16 --out_json";
+    for side in pair([Ours; 2], [line; 2]) {
+        let info = &side.wait().json()["test_info"];
+        let ran = ["CQ_Moderation", "qp", "sl", "tclass", "qp_timeout"].map(|key| &info[key]);
+        assert_eq!(ran, [100, 1, 1, 32, 16]);
+        assert!(info["perftest"] == true && info["completion"].is_null(), "{info}");
+    }
+    let [server, client] = pair([Ours; 2], ["read_lat -n 5 --limit_lat 0.001"; 2]);
+    client.wait().assert_failed(1, "above the --limit_lat");
+    assert_eq!(server.wait().status, Some(0));
+}
+
+#[test]
+#[ignore = "needs the guest: scripts/test runs it there"]
 fn one_parser_reads_perftests_output_and_ours() {
     let _turn = turn();
     for tools in [[Stock; 2], [Ours; 2]] {
@@ -173,7 +189,9 @@ fn meeting_perftest_without_the_flag_says_so() {
 
 #[test]
 fn what_the_protocol_cannot_do_is_refused_by_name() {
-    for flag in ["--verify", "--threads 2", "--reversed", "-o 4", "-a -D 1"] {
+    let endless = ["--out_json --run_infinitely", "--limit_bw 5 --run_infinitely"];
+    for flag in ["--verify", "--threads 2", "--reversed", "-o 4", "-a -D 1"].iter().chain(&endless)
+    {
         let name = flag.split(' ').next().unwrap();
         Weft::run(&format!("send_bw --perftest {flag} 127.0.0.1")).assert_failed(2, name);
     }
