@@ -82,7 +82,14 @@ impl Run {
         }
         let rows = json["all_results"].as_array().filter(|rows| !rows.is_empty());
         let rows = rows.map_or(std::slice::from_ref(&json["results"]), Vec::as_slice);
-        rows.iter().try_for_each(|row| run.add(row))?;
+        let mut rows = Vec::from_iter(rows);
+        if info["run_infinitely"] == true {
+            // They are all of one size, so the median stands for them.
+            let rate = |row: &Value| row["MsgRate"].as_f64().unwrap_or(0.0);
+            rows.sort_by(|a, b| rate(a).total_cmp(&rate(b)));
+            rows = vec![rows[rows.len() / 2]];
+        }
+        rows.into_iter().try_for_each(|row| run.add(row))?;
         Ok(run)
     }
 

@@ -14,7 +14,8 @@ pub const NO_RESULT: &str = "give a file that weft or perftest wrote with --out_
 
 pub fn read(path: &Path) -> Result<Value> {
     let mut bytes = Vec::new();
-    File::open(path)?.take((MAX_MIB << 20) + 1).read_to_end(&mut bytes)?;
+    let read = File::open(path).and_then(|it| it.take((MAX_MIB << 20) + 1).read_to_end(&mut bytes));
+    read.map_err(|error| anyhow!("{error}; {NO_RESULT}"))?;
     ensure!(bytes.len() as u64 <= MAX_MIB << 20, "it is over {MAX_MIB} MiB; {NO_RESULT}");
     let text = decode(&bytes);
     let text = text.trim_start_matches('\u{feff}');

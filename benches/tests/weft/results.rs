@@ -161,6 +161,14 @@ fn a_plot_has_each_value_and_outside_text_stays_text() {
 }
 
 #[test]
+fn an_endless_run_is_read_as_its_median_row() {
+    let rows = [3.0, 9.0, 1.0].map(|rate| serde_json::json!({"MsgSize": 8, "MsgRate": rate}));
+    let info = serde_json::json!({"format_version": 1, "test": "tag_bw", "run_infinitely": true});
+    let json = serde_json::json!({"test_info": info, "all_results": rows}).to_string();
+    assert_says(&compare("", &json, &json), 0, "8 MsgRate[Mpps] 3.000 3.000");
+}
+
+#[test]
 fn what_weft_writes_today_is_read_back() {
     let _turn = turn();
     let mesh = format!("run -n 2 {} mesh -n 5", env!("CARGO_BIN_EXE_weft"));
