@@ -9,23 +9,30 @@ use crate::soft_roce::{Server, counters};
 const CAP_DAC_OVERRIDE: u64 = 1;
 
 #[track_caller]
-fn shell(script: &str) -> String {
+fn assert_in_guest() {
+    let mounts = std::fs::read_to_string("/proc/mounts").unwrap();
+    assert!(
+        mounts.lines().any(|line| line.starts_with("job /run/job 9p ")),
+        "this test changes its machine; run it under scripts/rxe-vm, or pass --skip guest::"
+    );
+}
+
+/// Runs a script, but only in the guest.
+#[track_caller]
+pub fn shell(script: &str) -> String {
+    assert_in_guest();
     let output = Command::new("sh").args(["-ec", script]).output().unwrap();
     assert!(output.status.success() || std::thread::panicking(), "{script}: {output:?}");
     String::from_utf8(output.stdout).unwrap()
 }
 
 /// A change to the guest, and the script that undoes it when this is dropped.
-struct Change(&'static str);
+pub struct Change(&'static str);
 
 impl Change {
     #[track_caller]
-    fn make(script: &str, undo: &'static str) -> Self {
-        let mounts = std::fs::read_to_string("/proc/mounts").unwrap();
-        assert!(
-            mounts.lines().any(|line| line.starts_with("job /run/job 9p ")),
-            "this test changes its machine; run it under scripts/rxe-vm, or pass --skip guest::"
-        );
+    pub fn make(script: &str, undo: &'static str) -> Self {
+        assert_in_guest();
         let change = Self(undo);
         shell(script);
         change

@@ -118,41 +118,20 @@ fn a_path_without_rdma_fails_at_the_device_unless_only_tcp_is_asked_for() {
 
 /// These break the network, and so run only in the guest of `scripts/rxe-vm`.
 mod guest {
-    use std::process::Command;
-
     use super::*;
-
-    /// A change to the guest, and the script that undoes it when this is dropped.
-    struct Change(&'static str);
-
-    fn shell(script: &str) {
-        let is_guest = "grep -q '^job /run/job 9p ' /proc/mounts";
-        let output = Command::new("sh").arg("-ec").arg(format!("{is_guest}; {script}")).output();
-        let is_done = output.as_ref().unwrap().status.success();
-        assert!(is_done || std::thread::panicking(), "{script}, in scripts/rxe-vm: {output:?}");
-    }
-
-    impl Change {
-        fn make(script: &str, undo: &'static str) -> Self {
-            shell(script);
-            Self(undo)
-        }
-    }
-
-    impl Drop for Change {
-        fn drop(&mut self) {
-            shell(self.0);
-        }
-    }
+    use crate::guest::{Change, shell};
 
     /// Both sides share a CPU and yield to each other, so a busy host does not slow each trip.
     fn serve(flags: &str) -> (Weft, u16) {
         Weft::serve(&format!("serve --cores 0 {flags}"), "10.77.0.1")
     }
 
-    /// From `rxe1` to a server, which its address puts on `rxe0`.
+    /// From `rxe1` to a server, which its address puts on `rxe0`. A step that hangs costs
+    /// the timeout, which must yet leave a slow guest time for the sound ones.
     fn check(port: u16, flags: &str) -> Ended {
-        Weft::run(&format!("info --out_json --cores 0 -d rxe1 -p {port} {flags} 10.77.0.1"))
+        Weft::run(&format!(
+            "info --out_json --cores 0 -d rxe1 --timeout 15 -p {port} {flags} 10.77.0.1"
+        ))
     }
 
     #[test]
@@ -198,14 +177,14 @@ mod guest {
             "ip rule add pref 5 iif veth0 ipproto udp dport 4791 blackhole",
             "ip rule del pref 5",
         );
-        assert_path(&check(port, "--timeout 3"), "osooofs", &["UDP port 4791"]);
+        assert_path(&check(port, ""), "osooofs", &["UDP port 4791"]);
         drop(firewall);
         let _narrow = Change::make(
             "ip route change 10.77.0.1 dev veth1 src 10.77.0.2 table 11 mtu lock 3000",
             "ip route change 10.77.0.1 dev veth1 src 10.77.0.2 table 11",
         );
         let words = ["2048 bytes pass, but those of 4096 do not", "ip link set veth1 mtu 2152"];
-        assert_path(&check(port, "--timeout 6"), "osoooof", &words);
+        assert_path(&check(port, ""), "osoooof", &words);
     }
 
     #[test]
@@ -221,6 +200,6 @@ mod guest {
             ),
             "for pref in 3 4 5; do ip rule del pref $pref; done",
         );
-        assert_path(&check(port, "--timeout 3"), "ofsssss", &["ip_local_port_range"]);
+        assert_path(&check(port, ""), "ofsssss", &["ip_local_port_range"]);
     }
 }
