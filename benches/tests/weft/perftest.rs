@@ -155,10 +155,10 @@ fn a_killed_stopped_or_mismatched_peer_is_named() {
     drop(server);
     client.wait().assert_failed(1, "went away before the test was over");
 
-    let [mut server, client] = pair([Ours; 2], ["read_bw --timeout 3", "read_bw -D 600 -s 64"]);
+    let [mut server, client] = pair([Ours; 2], ["read_bw --timeout 15", "read_bw -D 600 -s 64"]);
     server.await_header();
     client.signal(libc::SIGSTOP);
-    server.wait().assert_failed(1, "was silent for 3s");
+    server.wait().assert_failed(1, "was silent for 15s");
 
     let mismatches = [
         (Stock, ["write_bw -q 2", "write_bw"], "the same test and -q"),
