@@ -270,7 +270,14 @@ fn open_endpoint(channel: &Channel, args: &Args, plan: &Plan) -> Result<(Endpoin
 
 /// The engine's settings that follow from the flags, but for where to listen and to pin.
 pub fn settings(args: &Args, plan: &Plan) -> Builder {
-    let mut builder = Endpoint::builder().contexts(plan.threads).timeout(plan.timeout);
+    // What is measured must be what the flags, which both sides have agreed on, say.
+    static WARNED: std::sync::Once = std::sync::Once::new();
+    let mut names = std::env::vars_os().map(|(name, _)| name.to_string_lossy().into_owned());
+    if let Some(name) = names.find(|name| name.starts_with("WEFTLINE_")) {
+        WARNED.call_once(|| tracing::warn!("weft ignores {name:?} and its like; use the flags"));
+    }
+    let mut builder = Endpoint::builder().ignore_environment();
+    builder = builder.contexts(plan.threads).timeout(plan.timeout);
     builder = plan.fabric.apply(builder);
     if plan.flow.events {
         builder = builder.waiting(Waiting::Sleep);

@@ -28,12 +28,25 @@ pub enum Capability {
 }
 
 /// The settings for a new [`Endpoint`].
+///
+/// These variables override them as it opens, unless it [ignores](Self::ignore_environment) them:
+///
+/// | variable | example | overrides |
+/// |---|---|---|
+/// | `WEFTLINE_TRANSPORT` | `shm,tcp` | [`transports`](Self::transports) |
+/// | `WEFTLINE_DEVICE` | `mlx5_0:1` | [`device`](Self::device) and its port |
+/// | `WEFTLINE_GID_INDEX` | `3` | [`gid_index`](Self::gid_index) |
+/// | `WEFTLINE_CORES` | `0-3,8` | [`cores`](Self::cores) |
+/// | `WEFTLINE_LISTEN` | `7000` | [`listen`](Self::listen) |
+/// | `WEFTLINE_ADVERTISE` | `192.0.2.7:30700` | [`advertise`](Self::advertise) |
 #[derive(Clone)]
 #[must_use]
 pub struct Builder {
     pub(crate) tx_contexts: usize,
     pub(crate) rx_contexts: usize,
     pub(crate) listen: SocketAddr,
+    pub(crate) advertise: Option<SocketAddr>,
+    pub(crate) reads_environment: bool,
     pub(crate) job_key: Option<Vec<u8>>,
     pub(crate) admit_anyone: bool,
     pub(crate) transports: Vec<Transport>,
@@ -63,6 +76,8 @@ impl Default for Builder {
             tx_contexts: 1,
             rx_contexts: 1,
             listen: (Ipv6Addr::UNSPECIFIED, 0).into(),
+            advertise: None,
+            reads_environment: true,
             job_key: None,
             admit_anyone: false,
             transports: vec![Transport::Shm, Transport::Verbs, Transport::Tcp],
@@ -106,6 +121,17 @@ impl Builder {
     /// An RDMA port that has this address is preferred.
     pub fn listen(self, address: impl Into<SocketAddr>) -> Self {
         Self { listen: address.into(), ..self }
+    }
+
+    /// What to put in the endpoint's [`Address`](crate::Address), where peers reach it through NAT or
+    /// a port mapping. Port 0 stands for the port that it listens on.
+    pub fn advertise(self, address: impl Into<SocketAddr>) -> Self {
+        Self { advertise: Some(address.into()), ..self }
+    }
+
+    /// Keeps these settings whatever the `WEFTLINE_*` variables say. A simulated host always does.
+    pub fn ignore_environment(self) -> Self {
+        Self { reads_environment: false, ..self }
     }
 
     /// Admits peers that hold the same key, and proves it to those that we reach by `host:port`.
@@ -279,8 +305,11 @@ impl Builder {
         if let Some(host) = &self.host {
             return host.open(Self { host: None, ..self.clone() });
         }
-        self.check()?;
-        Endpoint::open(self)
+        self.open_overridden(Endpoint::open)
+    }
+
+    pub(crate) fn allows(&self, transport: Transport) -> bool {
+        self.transports.contains(&transport)
     }
 
     pub(crate) fn context_count(&self) -> usize {
@@ -307,6 +336,13 @@ impl Builder {
                     "{name} must be from {least} to {most}, not {value}"
                 )));
             }
+        }
+        if let Some(ip) = self.advertise.map(|address| address.ip().to_canonical())
+            && (ip.is_unspecified() || ip.is_multicast())
+        {
+            return Err(Error::invalid(format!(
+                "cannot advertise {ip}; give an address at which peers reach this endpoint"
+            )));
         }
         if self.transports.is_empty() {
             return Err(Error::invalid("no transport is allowed; name at least one"));

@@ -74,13 +74,15 @@ impl Endpoint {
     }
 
     pub(crate) fn open(mut settings: Builder) -> Result<Self> {
+        settings.check()?;
         let topology = Topology::discover().map_err(Error::resources)?;
         settings.verbs.near = Some(settings.listen.ip().to_canonical());
         let transports = open_transports(&mut settings, &Platform::Real)?;
         let listener = host::listen(settings.listen)?;
         let local_addr = listener.local_addr().map_err(Error::resources)?;
         let namespace = host::namespace();
-        let address = host::new_address(local_addr, namespace, &Platform::Real);
+        let address =
+            host::new_address(host::advertised(&settings, local_addr), namespace, &Platform::Real);
         let (control, shared) = ControlThread::start(listener, topology.allowed(), |commands| {
             Shared::new(settings, Platform::Real, address, namespace, transports, commands)
         })?;
@@ -235,7 +237,7 @@ pub(crate) fn open_transports(settings: &mut Builder, platform: &Platform) -> Re
         settings.link_kind.get_or_insert(LinkKind::Rc);
     }
     let settings = &*settings;
-    let allowed = |transport| match settings.transports.contains(&transport) {
+    let allowed = |transport| match settings.allows(transport) {
         true => Ok(()),
         false => Err("the endpoint's settings do not allow it".to_owned()),
     };

@@ -8,7 +8,7 @@ use sha2::{Digest, Sha256};
 use socket2::{Domain, Socket, Type};
 
 use crate::platform::Platform;
-use crate::{Address, Error, Result};
+use crate::{Address, Builder, Error, Result};
 
 /// Listens at `address`. The IPv6 wildcard takes IPv4 too, and only IPv4 on a host without IPv6.
 pub(crate) fn listen(address: SocketAddr) -> Result<TcpListener> {
@@ -45,6 +45,14 @@ pub(crate) fn namespace() -> u32 {
     let digest =
         Sha256::new().chain_update(boot).chain_update(network.ino().to_le_bytes()).finalize();
     u32::from_le_bytes([digest[0], digest[1], digest[2], digest[3]]) | 1
+}
+
+/// Where peers are told to find a socket that is bound to `bound`.
+pub(crate) fn advertised(settings: &Builder, bound: SocketAddr) -> SocketAddr {
+    match settings.advertise {
+        Some(address) if address.port() == 0 => SocketAddr::new(address.ip(), bound.port()),
+        address => address.unwrap_or(bound),
+    }
 }
 
 /// A new address for a listener bound to `bound`, in the namespace `namespace`.

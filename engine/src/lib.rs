@@ -32,6 +32,7 @@ mod control;
 mod counter;
 mod datagram;
 mod endpoint;
+mod environment;
 mod error;
 mod event;
 #[allow(unsafe_code)]

@@ -6,7 +6,7 @@ use weftline::{Buffer, Builder, Context, Endpoint, ErrorKind, Tag, Target, Trans
 
 /// Settings for an endpoint on loopback that allows one transport.
 pub fn on(transport: Transport) -> Builder {
-    Endpoint::builder().listen(([127, 0, 0, 1], 0)).transports([transport])
+    Endpoint::builder().ignore_environment().listen(([127, 0, 0, 1], 0)).transports([transport])
 }
 
 /// Opens an endpoint, and its first context on this thread.

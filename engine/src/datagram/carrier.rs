@@ -97,7 +97,7 @@ fn open_udp(settings: &Builder, node: Option<usize>, passed_over: String) -> Res
     let mtu = interface.and_then(|name| udp.mtu_of(&name)).unwrap_or(ETHERNET_MTU);
     let headers = if ip.is_ipv4() { 20 + 8 } else { 40 + 8 };
     Ok(Opened {
-        address: local.into(),
+        address: host::advertised(settings, local).into(),
         max_len: mtu.saturating_sub(headers).min(Udp::MAX_LEN),
         info: DatagramInfo {
             transport: Transport::Tcp,

@@ -78,9 +78,13 @@ impl Builder {
     /// Opens a datagram endpoint on this thread: on UD if verbs is allowed and works, and else on UDP,
     /// which [`Transport::Tcp`](crate::Transport::Tcp) allows.
     ///
-    /// It takes `transports`, `listen`, `io`, `device`, `device_port`, `gid_index`, `level`,
+    /// It takes `transports`, `listen`, `advertise`, `io`, `device`, `device_port`, `gid_index`, `level`,
     /// `tx_depth` and `rx_depth` from these settings. It cannot check a job key, and refuses one.
-    pub fn open_datagrams(mut self) -> Result<DatagramEndpoint> {
+    pub fn open_datagrams(self) -> Result<DatagramEndpoint> {
+        self.open_overridden(Self::open_datagrams_as_set)
+    }
+
+    fn open_datagrams_as_set(mut self) -> Result<DatagramEndpoint> {
         self.check()?;
         let unsupported = |text| Err(Error::new(ErrorKind::Unsupported, text));
         let is_beyond = |it: &&Capability| !matches!(it, Capability::Send | Capability::Receive);

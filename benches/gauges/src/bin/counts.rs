@@ -89,7 +89,7 @@ fn parse(arguments: &[String]) -> Option<(Pair, usize, Duration)> {
     let [transport, rounds, pause] = arguments else { return None };
     let (rounds, pause) = (rounds.parse().ok()?, Duration::from_micros(pause.parse().ok()?));
     let on_rc = || {
-        let settings = Endpoint::builder().transports([Transport::Verbs]);
+        let settings = Endpoint::builder().ignore_environment().transports([Transport::Verbs]);
         open(settings.link_kind(LinkKind::Rc).device("rxe0").timeout(Duration::from_secs(120)))
     };
     let pair = match transport.as_str() {
