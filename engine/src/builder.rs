@@ -49,6 +49,7 @@ pub struct Builder {
     pub(crate) reads_environment: bool,
     pub(crate) job_key: Option<Vec<u8>>,
     pub(crate) admit_anyone: bool,
+    pub(crate) spread: bool,
     pub(crate) transports: Vec<Transport>,
     pub(crate) io: Option<Io>,
     pub(crate) link_kind: Option<LinkKind>,
@@ -80,6 +81,7 @@ impl Default for Builder {
             reads_environment: true,
             job_key: None,
             admit_anyone: false,
+            spread: false,
             transports: vec![Transport::Shm, Transport::Verbs, Transport::Tcp],
             io: None,
             link_kind: None,
@@ -143,6 +145,12 @@ impl Builder {
     /// Admits whoever can reach the listening port.
     pub fn admit_anyone(self) -> Self {
         Self { admit_anyone: true, ..self }
+    }
+
+    /// For a client of a service: what is sent to a bare [`Peer`](crate::Peer) goes to whichever of its rx
+    /// contexts had the fewest such clients when the two met. Further contexts of this endpoint take the next ones.
+    pub fn spread(self) -> Self {
+        Self { spread: true, ..self }
     }
 
     /// The transports that links may use. The best that works is chosen for each peer, whatever

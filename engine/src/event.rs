@@ -11,6 +11,12 @@ const MOST_EVENTS: usize = 4096;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub enum Event {
+    /// A peer that this endpoint has not inserted has linked to this context. It comes before the peer's
+    /// first message, and a [`PeerLost`](Self::PeerLost) follows when it leaves.
+    PeerJoined {
+        /// The handle that its messages carry.
+        peer: Peer,
+    },
     /// A peer that this context knew of is gone, was removed, or could not be reached. It comes once,
     /// after all that the peer sent has been delivered and all that waited on it has failed.
     PeerLost {
@@ -63,6 +69,7 @@ pub enum Event {
 impl fmt::Display for Event {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
+            Self::PeerJoined { peer } => write!(f, "{peer} has joined"),
             Self::PeerLost { cause, .. } | Self::LinkLost { cause, .. } => cause.fmt(f),
             Self::FellBack { target, transport, reason } => {
                 write!(f, "a link to {} fell back to {transport}: {reason}", target.peer)

@@ -56,6 +56,7 @@ mod report;
 pub mod sim;
 mod slab;
 mod sleep;
+mod stats;
 mod tag;
 mod terms;
 mod threads;
@@ -68,7 +69,7 @@ pub use atomic::{AtomicDomain, AtomicOp, Number};
 pub use background::Background;
 pub use builder::{Builder, Capability};
 pub use completion::{Completion, Kind, Level, Request};
-pub use context::{Claim, Context, Envelope, RecvOp, RmaOp, SendOp};
+pub use context::{Claim, Context, Envelope, RecvManyOp, RecvOp, RmaOp, SendOp};
 pub use counter::Counter;
 pub use datagram::{
     DatagramAddress, DatagramCompletion, DatagramEndpoint, DatagramInfo, DatagramRecvOp,
@@ -87,6 +88,7 @@ pub use report::{
     LinkReport, LinkState, Listed, MessageReport, OperationReport, ReceiveReport, Report,
 };
 pub use sleep::{Waiting, Waker};
+pub use stats::{ContextStats, LinkStats, Monitor, Traffic};
 pub use tag::{Filter, Tag, TagFormat};
 pub use threads::{Stop, Threads};
 pub use weftline_uring::{Io, IoInfo};

@@ -16,6 +16,7 @@ use weftline_verbs::{QueuePair, Queues, Ud, UdAddress};
 
 use crate::protocol::Budget;
 use crate::sleep::Alarm;
+use crate::stats::Board;
 use crate::terms::Terms;
 use crate::{Event, LinkInfo, Memory, Peer};
 
@@ -116,6 +117,8 @@ pub(crate) type Known = Arc<Acquaintance>;
 pub(crate) struct Acquaintance {
     pub(crate) identity: Peer,
     pub(crate) rx_contexts: u16,
+    /// Where our context 0 sends by default.
+    pub(crate) first_context: u16,
     /// For messages: `peer 3 (host:port)`.
     pub(crate) name: Box<str>,
     /// Each of its contexts' counts of polls, from its last heartbeat. The background context is last.
@@ -128,6 +131,7 @@ impl Acquaintance {
         Arc::new(Self {
             identity: peer,
             rx_contexts: 0,
+            first_context: 0,
             name: peer.to_string().into(),
             polls: SmallVec::new(),
         })
@@ -239,6 +243,7 @@ pub(crate) struct Desk {
     /// The context is being dropped, so the end of its links is no fault.
     pub(crate) closing: AtomicBool,
     pub(crate) budget: Budget,
+    pub(crate) board: Board,
     pub(crate) windows: Mutex<BTreeMap<u64, Listing>>,
 }
 
@@ -252,6 +257,7 @@ impl Desk {
             unmatched: AtomicUsize::new(0),
             closing: AtomicBool::new(false),
             budget: Budget::new(holding_budget),
+            board: Board::default(),
             windows: Mutex::default(),
         }
     }

@@ -37,7 +37,8 @@ impl fmt::Debug for Peer {
 
 /// One context of a peer: where a message goes, or where it came from.
 ///
-/// A bare [`Peer`] converts to the default: tx context i sends to rx context i mod M.
+/// A bare [`Peer`] converts to the default: tx context i sends to rx context i mod M, unless its
+/// endpoint asked to be [spread](crate::Builder::spread).
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Target {
     pub(crate) peer: Peer,
@@ -128,6 +129,8 @@ impl fmt::Display for LinkKind {
 pub struct LinkInfo {
     /// The context at the other end, under the handle that its messages carry as their source.
     pub target: Target,
+    /// How many rx contexts the peer has.
+    pub rx_contexts: usize,
     /// The transport, which the link keeps for life.
     pub transport: Transport,
     /// The kind of queue pair, on verbs. It keeps that for life too.

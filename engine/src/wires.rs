@@ -399,6 +399,10 @@ impl Wires {
         on!(self, wire, transport => transport.flow(wire.id), else Flow::Idle)
     }
 
+    pub(crate) fn retries(&mut self, wire: Wire) -> u64 {
+        on!(self, wire, transport => transport.retries(wire.id), else 0)
+    }
+
     pub(crate) fn close(&mut self, wire: Wire) {
         on!(self, wire, transport => transport.close(wire.id), else ());
     }

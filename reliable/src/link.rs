@@ -55,6 +55,7 @@ pub(crate) struct Link<A> {
     /// Whether anything waited when its flow was last asked about.
     waited: bool,
     polls_waiting: u8,
+    pub(crate) retries: u32,
     /// The stream has lost its meaning, so the rest of it is thrown away.
     garbled: bool,
     /// Why it is ending.
@@ -84,6 +85,7 @@ impl<A> Link<A> {
             tries: 0,
             waited: false,
             polls_waiting: 0,
+            retries: 0,
             garbled: false,
             ending: None,
         }
@@ -137,6 +139,7 @@ impl<A> Link<A> {
             let Some(space) = port.packet(&mut self.address, DATA_HEADER_LEN + flight.len) else {
                 return (sent, false);
             };
+            self.retries = self.retries.saturating_add(flight.was_sent.into());
             self.order = self.order.wrapping_add(1);
             let sequence = self.first.wrapping_add(index as u32);
             let data = Some(Data { bulk: flight.is_bulk(), sequence, order: self.order });

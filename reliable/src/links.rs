@@ -306,6 +306,11 @@ impl<P: Port> Transport for Reliable<P> {
         entry.map_or(Flow::Idle, |entry| entry.link.flow())
     }
 
+    fn retries(&self, id: LinkId) -> u64 {
+        let entry = self.links.get(id as usize).and_then(Option::as_ref);
+        entry.map_or(0, |entry| entry.link.retries.into())
+    }
+
     fn close(&mut self, id: LinkId) {
         self.end(id, "the link was closed");
     }

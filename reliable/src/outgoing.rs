@@ -39,6 +39,7 @@ pub(crate) struct Flight {
     sent: Micros,
     /// It was taken for lost, and not merely probed for.
     lost: bool,
+    pub(crate) was_sent: bool,
 }
 
 impl Flight {
@@ -136,7 +137,15 @@ impl Outgoing {
                 (Source::Frames(start), len)
             }
         };
-        let flight = Flight { source, len, stage: Stage::Due, order: 0, sent: 0, lost: false };
+        let flight = Flight {
+            source,
+            len,
+            stage: Stage::Due,
+            order: 0,
+            sent: 0,
+            lost: false,
+            was_sent: false,
+        };
         self.bulk_next = !flight.is_bulk();
         self.flights.push_back(flight);
         self.due += 1;
@@ -167,6 +176,7 @@ impl Outgoing {
             Source::Bulk(start, _) => unsafe { racy_copy(space.as_mut_ptr(), start, flight.len) },
         }
         (flight.stage, flight.order, flight.sent) = (Stage::InFlight, order, 0);
+        flight.was_sent = true;
         (self.due, self.in_flight, self.probing) = (self.due - 1, self.in_flight + 1, false);
     }
 

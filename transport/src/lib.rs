@@ -105,6 +105,11 @@ pub trait Transport {
     /// milliseconds ago or more. It must be cheap on an idle link.
     fn flow(&mut self, link: LinkId) -> Flow;
 
+    /// How many of the link's packets have been sent again, where that can be known.
+    fn retries(&self, _link: LinkId) -> u64 {
+        0
+    }
+
     /// Ends a link. Frames that have already arrived are still delivered; [`Sink::closed`] follows.
     fn close(&mut self, link: LinkId);
 

@@ -32,6 +32,15 @@ fn unacknowledged(socket: &Socket) -> u64 {
     bytes.try_into().unwrap_or(0)
 }
 
+fn retransmissions(socket: &Socket) -> u64 {
+    // SAFETY: it is all integers.
+    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
+    let (start, mut len) = ((&raw mut info).cast(), size_of_val(&info) as libc::socklen_t);
+    // SAFETY: the kernel writes at most `len` bytes.
+    unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO, start, &mut len) };
+    info.tcpi_total_retrans.into()
+}
+
 pub(crate) struct Link {
     id: LinkId,
     socket: Socket,
@@ -90,6 +99,10 @@ impl Link {
 
     pub(crate) fn sockets(&self) -> impl Iterator<Item = &Socket> {
         std::iter::once(&self.socket).chain(&self.bulk)
+    }
+
+    pub(crate) fn retries(&self) -> u64 {
+        self.sockets().map(retransmissions).sum()
     }
 
     pub(crate) fn set_bulk(&mut self, socket: Socket) {

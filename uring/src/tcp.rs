@@ -226,6 +226,10 @@ impl Transport for Tcp {
         self.links.get_mut(link as usize).and_then(Option::as_mut).map_or(Flow::Idle, Link::flow)
     }
 
+    fn retries(&self, link: LinkId) -> u64 {
+        self.links.get(link as usize).and_then(Option::as_ref).map_or(0, Link::retries)
+    }
+
     fn close(&mut self, link: LinkId) {
         if let Some(Some(link)) = self.links.get_mut(link as usize) {
             link.end("the link was closed");

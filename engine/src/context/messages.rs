@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{Context, tx_options};
 use crate::protocol::{Header, Options, Wanted};
-use crate::{Destination, Filter, Payload, Refused, Request, Result, Tag, Target};
+use crate::{Destination, Filter, Payload, Pool, Refused, Request, Result, Tag, Target};
 
 /// What is known of a message that no receive has taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -84,6 +84,37 @@ impl Context {
         }
     }
 
+    /// Starts to describe a receive that stays posted, and takes each message that passes `filter` into a
+    /// buffer from `pool`. Each message has a completion, with a request of its own; dropping that gives its
+    /// buffer back. The receive itself ends only when it is [cancelled](Self::cancel).
+    ///
+    /// Every other receive comes first. While the pool is empty, messages wait, in order, as unmatched ones do.
+    /// The filter names no source, and shares no tag with that of another `recv_many`.
+    ///
+    /// ```
+    /// use weftline::{Endpoint, Filter};
+    ///
+    /// let endpoint = Endpoint::builder().listen(([127, 0, 0, 1], 0)).open()?;
+    /// let myself = endpoint.insert(&endpoint.address())?;
+    /// let mut context = endpoint.token(0)?.open()?;
+    /// let pool = context.pool(2, 64)?;
+    /// context.recv_many(Filter::untagged(), &pool).post()?;
+    ///
+    /// (0..5).try_for_each(|number| context.inject(myself, &[number]).post())?;
+    /// let mut heard = Vec::new();
+    /// while heard.len() < 5 {
+    ///     context.poll();
+    ///     if let Some(done) = context.take() {
+    ///         heard.extend_from_slice(done.ok()?.data());
+    ///     }
+    /// }
+    /// assert_eq!(heard, [0, 1, 2, 3, 4]);
+    /// # Ok::<(), weftline::Error>(())
+    /// ```
+    pub fn recv_many(&mut self, filter: impl Into<Filter>, pool: &Pool) -> RecvManyOp<'_> {
+        RecvManyOp { context: self, filter: filter.into(), pool: pool.clone(), user: 0 }
+    }
+
     /// The oldest unmatched message that passes `filter`. It stays where it is. This does not poll.
     ///
     /// It fails if there is none and the filter's source is lost.
@@ -107,7 +138,7 @@ impl Context {
         }
     }
 
-    /// Cancels a receive that has not matched, which then completes as
+    /// Cancels a receive that has not matched, or a [`recv_many`](Self::recv_many), which then completes as
     /// [`Cancelled`](crate::ErrorKind::Cancelled). Returns `false` for any other operation, which
     /// ends as it would have.
     pub fn cancel(&mut self, request: Request) -> bool {
@@ -216,5 +247,28 @@ impl RecvOp<'_> {
         let request = protocol.receive(wires, self.wanted, self.buffer.0, self.user)?;
         protocol.set_deadline(request, wires.now().saturating_add(timeout));
         Ok(request)
+    }
+}
+
+/// A receive of many messages that has not been posted, from [`Context::recv_many`].
+#[must_use = "nothing happens until it is posted"]
+#[derive(Debug)]
+pub struct RecvManyOp<'c> {
+    context: &'c mut Context,
+    filter: Filter,
+    pool: Pool,
+    user: u64,
+}
+
+impl RecvManyOp<'_> {
+    /// A value of the caller's, returned in each of its completions.
+    pub fn user(self, user: u64) -> Self {
+        Self { user, ..self }
+    }
+
+    /// Posts the receive. Messages that were waiting for it may be ready at once.
+    pub fn post(self) -> Result<Request> {
+        let Context { protocol, wires, .. } = self.context;
+        protocol.stand(wires, self.filter, self.pool, self.user)
     }
 }

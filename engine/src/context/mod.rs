@@ -15,7 +15,7 @@ use std::time::Duration;
 
 use weftline_topology::Placement;
 
-pub use messages::{Claim, Envelope, RecvOp, SendOp};
+pub use messages::{Claim, Envelope, RecvManyOp, RecvOp, SendOp};
 pub use rma::RmaOp;
 
 use options::tx_options;

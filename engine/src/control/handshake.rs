@@ -94,6 +94,8 @@ impl<N: Network> Control<N> {
             port: address.port,
             timeout_ms: settings.timeout.as_millis() as u32,
             stranger_since: Some(self.last_session).filter(|_| !self.sessions.contains_key(&to)),
+            spreads: settings.spread,
+            lightest: self.spread.lightest(),
         }
     }
 

@@ -54,6 +54,10 @@ pub(super) struct Introduction {
     pub(super) timeout_ms: u32,
     /// Unless it has a session with the receiver, the number of its newest session with anyone.
     pub(super) stranger_since: Option<u32>,
+    /// Whether it will start from the receiver's `lightest`.
+    pub(super) spreads: bool,
+    /// Its rx context with the fewest such clients.
+    pub(super) lightest: u16,
 }
 
 /// One end's part of a link.

@@ -20,6 +20,7 @@ mod session;
 mod sharing;
 #[cfg(feature = "sim")]
 mod simulated;
+mod spread;
 mod table;
 mod thread;
 mod trades;
@@ -103,6 +104,7 @@ struct Control<N> {
     dial_turns: Pacer<Peer>,
     sessions: BTreeMap<u64, Box<session::Session>>,
     last_session: u32,
+    spread: spread::Spread,
     /// When to look at each session next.
     pulses: BTreeSet<(liveness::Nanos, u64)>,
     probe_turns: Pacer<u64>,
@@ -121,6 +123,7 @@ impl<N: Network> Control<N> {
     fn new(shared: Arc<Shared>, network: N) -> Self {
         Self {
             contexts: shared.desks.iter().map(|_| ContextState::Unopened).collect(),
+            spread: spread::Spread::new(shared.settings.rx_contexts),
             shared,
             network,
             now: Duration::ZERO,

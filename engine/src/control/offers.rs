@@ -101,8 +101,16 @@ impl<N: Network> Control<N> {
             Target { peer: session.known.identity, context: Some(session.name_of(link.remote)) };
         let (transport, (kind, passed_over, device, gid_index, mtu)) =
             (Transport::Tcp, Default::default());
-        let info =
-            info.insert(LinkInfo { target, transport, kind, passed_over, device, gid_index, mtu });
+        let info = info.insert(LinkInfo {
+            target,
+            rx_contexts: 0,
+            transport,
+            kind,
+            passed_over,
+            device,
+            gid_index,
+            mtu,
+        });
         let no_shm = rings.as_ref().err().cloned().flatten();
         info.passed_over.extend(no_shm.clone().map(|reason| (Transport::Shm, reason)));
         let connection = match (verdict, &ours.tcp, &self.shared.device) {

@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use super::choice::Choice;
 use super::liveness::Pulse;
 use super::message::{Introduction, Message, Reason};
+use super::spread::Share;
 use super::{ConnId, Control, Network, Role};
 use crate::lazy::Lazy;
 use crate::mailbox::{Acquaintance, Known, Mail, Ticket, lock};
@@ -45,6 +46,7 @@ pub(super) struct Session {
     /// Our number for it, and the peer's once it has named its transports.
     pub(super) number: u32,
     their_number: Option<u32>,
+    share: Share,
 }
 
 impl Session {
@@ -139,6 +141,11 @@ impl<N: Network> Control<N> {
                 known: Arc::new(Acquaintance {
                     identity,
                     rx_contexts: them.rx_contexts,
+                    first_context: if self.shared.settings.spread {
+                        them.lightest.min(them.rx_contexts)
+                    } else {
+                        0
+                    },
                     name: format!("{identity} ({name})").into(),
                     polls: (0..=contexts).map(|_| AtomicU32::new(0)).collect(),
                 }),
@@ -152,6 +159,7 @@ impl<N: Network> Control<N> {
                 pulse: Pulse::new(self.now, them.timeout_ms),
                 number: self.last_session,
                 their_number: None,
+                share: self.spread.add(if them.spreads { them.tx_contexts } else { 0 }),
             })
         });
         session.conns.push(id);
@@ -257,6 +265,7 @@ impl<N: Network> Control<N> {
     fn take_session(&mut self, incarnation: u64) -> Option<Box<Session>> {
         let session = self.sessions.remove(&incarnation)?;
         self.end_probe(incarnation);
+        self.spread.remove(session.share);
         self.pulses.remove(&(session.pulse.due(), incarnation));
         for &id in &session.conns {
             self.conns.remove(id);

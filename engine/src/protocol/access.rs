@@ -74,6 +74,7 @@ impl Protocol {
                 return Err(Refused { error, buffer });
             }
         };
+        self.links[id].traffic.count_access(payload.len());
         if let Some((plan, _)) = &plan {
             let ended = match plan.path {
                 Path::Mapped => self.touch_at_once(

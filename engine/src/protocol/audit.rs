@@ -38,6 +38,8 @@ impl Protocol {
                 link.unpaid as usize,
                 ops().filter(|op| unpaid(op.task)).count(),
             )?;
+            let unmatched = self.held.iter().filter(|(_, held)| held.link == Some(id));
+            agree("unmatched messages", link.unmatched as usize, unmatched.count())?;
             lent += link.account.borrowed();
         }
         agree("credit lent", self.desk.budget.lent(), lent)?;
@@ -47,7 +49,9 @@ impl Protocol {
         let pending = unreported + self.flushes.len() + self.disconnects.len();
         agree("places in the tx queue", self.tx.reserved(), pending)?;
         let changes = self.served.values().flat_map(|served| &served.changes);
-        let pending = self.receives.len() + changes.filter(|it| it.request.is_some()).count();
+        let pending = self.receives.len()
+            + self.standing.len()
+            + changes.filter(|it| it.request.is_some()).count();
         agree("places in the rx queue", self.rx.reserved(), pending)
     }
 }

@@ -26,6 +26,8 @@ pub(super) struct Route {
     /// Why the peer is lost, and whether the user has been told.
     pub(super) lost: Option<Box<str>>,
     pub(super) announced: bool,
+    /// A link to it has opened here.
+    linked: bool,
     /// A loss that is over but has not been told, with the serial at which it was over.
     pub(super) untold: Option<(Error, u32)>,
     /// The handle has left the address vector, so the route goes with its last link.
@@ -139,7 +141,7 @@ impl Protocol {
     /// The context that `target` means, under the peer's identity.
     fn canonical(&self, known: &Known, target: Target) -> Result<Target> {
         let (name, count) = (&known.name, known.rx_contexts);
-        match target.context.or(self.index.checked_rem(count)) {
+        match target.context.or((self.index + known.first_context).checked_rem(count)) {
             Some(context) if context < count || context == BACKGROUND => {
                 Ok(Target { peer: known.identity, context: Some(context) })
             }
@@ -193,6 +195,7 @@ impl Protocol {
 
     pub(super) fn take_link(&mut self, id: LinkId) -> Link {
         let link = self.links.remove(id);
+        self.census.retire(id, &link);
         let route = self.routes.get_mut(&link.target.peer).expect("a link has a route");
         route.links.retain(|other| *other != id);
         link
@@ -253,7 +256,8 @@ impl Protocol {
         let link = self.find_link(target)?.map(|id| &self.links[id]);
         let link = link.filter(|link| link.state == State::Up);
         Ok(link.and_then(|link| {
-            Some(LinkInfo { target: link.target, ..link.info.as_deref()?.clone() })
+            let rx_contexts = link.peer_name.rx_contexts.into();
+            Some(LinkInfo { target: link.target, rx_contexts, ..link.info.as_deref()?.clone() })
         }))
     }
 
@@ -283,6 +287,8 @@ impl Protocol {
     fn merge(&mut self, stand_in: LinkId, real: LinkId) {
         self.name(real, self.links[stand_in].target);
         self.trade_windows(stand_in, real);
+        let traffic = std::mem::take(&mut self.links[stand_in].traffic);
+        self.links[real].traffic += traffic;
         let Link { waiting, unpaid, mut shares, .. } = self.take_link(stand_in);
         waiting.iter().for_each(|&index| self.ops[index].link = real);
         let mut all: Vec<_> =
@@ -323,6 +329,11 @@ impl Protocol {
         let route = self.routes.get_mut(&target.peer).expect("a link has a route");
         route.wrecks.retain(|wreck| wreck.target != target);
         route.lost_links.retain(|(lost, _)| *lost != target);
+        if !std::mem::replace(&mut route.linked, true)
+            && lock(&self.shared.peers).get(target.peer).is_none_or(|it| it.spelling.is_none())
+        {
+            self.events.push(Event::PeerJoined { peer: target.peer });
+        }
         let is_allowed = |it: &&(Transport, _)| self.shared.settings.transports.contains(&it.0);
         if let Some((_, reason)) = open.info.passed_over.iter().find(is_allowed) {
             let (transport, reason) = (open.info.transport, reason.clone());

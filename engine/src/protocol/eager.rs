@@ -116,6 +116,7 @@ impl Protocol {
         let frame = Frame::Message { header, ack: false, receipt: None };
         if direct && let Some(space) = link.write(wires, frame, len, false) {
             space.copy_from_slice(bytes);
+            link.traffic.count_sent(len);
             link.effects.frames = link.sent;
             if let Some(counter) = options.counter {
                 counter.record(true);
@@ -168,6 +169,7 @@ impl Protocol {
             return Step::NoRoom;
         };
         op.payload.copy_out(0, space);
+        link.traffic.count_sent(op.len);
         if receipt.is_some() {
             op.awaits = Awaits::Done;
             op.mark_frame(link);

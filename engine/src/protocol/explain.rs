@@ -59,6 +59,7 @@ impl Protocol {
             UNKEPT => {
                 self.flush_of(request).is_some()
                     || self.change_of(request).is_some()
+                    || self.standing_of(request).is_some()
                     || self.disconnects.iter().any(|it| it.request == request)
             }
             _ => {
@@ -139,6 +140,10 @@ impl Protocol {
         {
             let name = &link.peer_name;
             return link.explain().unwrap_or_else(|| format!("earlier operations have not been delivered to {name}; is it polling, and receiving long messages?"));
+        }
+        if self.standing_of(request).is_some() {
+            let idle = "it takes messages until it is cancelled";
+            return self.explain_standing(request).unwrap_or(idle).to_owned();
         }
         if let Some(filter) = self.filter_of(request) {
             return self.explain_absence(filter, true);

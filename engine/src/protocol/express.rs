@@ -55,6 +55,7 @@ impl Protocol {
         }
         link.sent += 1;
         link.effects.frames = link.sent;
+        link.traffic.count_sent(message.bytes.len());
         link.credit -= credit::cost(message.bytes.len());
         link.unsubmitted = !now;
         if now {
@@ -144,11 +145,11 @@ impl Protocol {
     ) -> Option<(usize, Option<u64>)> {
         let (id, memory) =
             self.remote_windows.get(handle.index)?.open_mapping(handle, verb.right())?;
-        let link = self.links.get(id).filter(|link| link.is_clear() && self.tx.has_room())?;
+        let link = self.links.get_mut(id).filter(|link| link.is_clear() && self.tx.has_room())?;
         if silent && verb.fetches() {
             return None;
         }
-        wires.inside(
+        let done = wires.inside(
             link.wire,
             #[inline(always)]
             |_| match verb {
@@ -165,7 +166,9 @@ impl Protocol {
                     Some((spec.size(), fetch.then_some(old)))
                 }
             },
-        )?
+        )??;
+        link.traffic.count_access(done.0);
+        Some(done)
     }
 
     /// Returns whether the frame was a message that the next receive has taken whole.
@@ -190,6 +193,7 @@ impl Protocol {
         };
         copy_short(space, bytes);
         link.received = link.received.wrapping_add(1);
+        link.traffic.count_received(len);
         let is_low = link.account.pay_and_free(cost);
         self.receives.unreserve(next.request.index() - RX);
 

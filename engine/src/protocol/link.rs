@@ -16,7 +16,7 @@ use crate::error::Cause;
 use crate::lazy::Lazy;
 use crate::mailbox::{Known, Ticket};
 use crate::wires::{Wire, Wires};
-use crate::{Error, ErrorKind, Level, LinkInfo, Memory, Result, Target};
+use crate::{Error, ErrorKind, Level, LinkInfo, Memory, Result, Target, Traffic};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum State {
@@ -101,6 +101,8 @@ pub(super) struct Link {
     /// Messages that were accepted before the link was up, and have not had their credit.
     pub(super) unpaid: u32,
     pub(super) account: Account,
+    pub(super) traffic: Traffic,
+    pub(super) unmatched: u32,
 
     /// Accepted operations that have not started, in order.
     pub(super) waiting: Lazy<VecDeque<u32>>,
@@ -168,6 +170,8 @@ impl Link {
             credit: 0,
             unpaid: 0,
             account: Account::default(),
+            traffic: Traffic::default(),
+            unmatched: 0,
             waiting: Lazy::default(),
             starved: Lazy::default(),
             in_transit: Lazy::default(),
@@ -248,11 +252,11 @@ impl Link {
             ErrorKind::Full,
             "the receiver has given no more credit; poll and try again, and check that it receives",
         );
-        self.credit = self
-            .credit
-            .checked_sub(cost)
-            .filter(|_| self.unpaid == 0)
-            .ok_or_else(|| Error::fixed(&NO_CREDIT))?;
+        self.credit =
+            self.credit.checked_sub(cost).filter(|_| self.unpaid == 0).ok_or_else(|| {
+                self.traffic.credit_stalls += 1;
+                Error::fixed(&NO_CREDIT)
+            })?;
         Ok(())
     }
 

@@ -30,6 +30,8 @@ mod receive;
 mod rendezvous;
 mod report;
 mod responder;
+mod standing;
+mod stats;
 mod store;
 mod watch;
 mod windows;
@@ -81,6 +83,7 @@ pub(crate) struct Protocol {
     pub(crate) rx: Queue,
     pub(crate) events: Events,
     watch: watch::Watch,
+    census: stats::Census,
     tx_depth: usize,
     /// Its low half names operations and handles.
     serials: u64,
@@ -125,6 +128,7 @@ pub(crate) struct Protocol {
     line_sorted_until: Cell<u64>,
     posted: matching::Posted,
     unexpected: matching::Unexpected,
+    standing: Vec<standing::Standing>,
     store: store::Store,
     hunger: credit::Hunger,
 
@@ -180,6 +184,8 @@ impl Protocol {
             line_sorted_until: Cell::new(0),
             posted: matching::Posted::default(),
             unexpected: matching::Unexpected::default(),
+            standing: Vec::new(),
+            census: stats::Census::default(),
             store: store::Store::new(settings.holding_budget),
             hunger: credit::Hunger::default(),
             remote_windows: Slab::default(),
@@ -433,6 +439,7 @@ impl Protocol {
     }
 
     pub(crate) fn close(&mut self) {
+        self.close_census();
         lock(&self.desk.windows).clear();
         self.served.clear();
         self.shared.commands.send(Command::Closed { context: self.index });

@@ -114,7 +114,7 @@ impl Protocol {
     }
 
     #[inline(always)]
-    fn find_held(&mut self, filter: Filter) -> Option<u32> {
+    pub(super) fn find_held(&mut self, filter: Filter) -> Option<u32> {
         self.unexpected.find(filter, |likely| self.held.prefetch(likely))
     }
 
@@ -191,7 +191,10 @@ impl Protocol {
 
     pub(crate) fn cancel(&mut self, request: Request) -> bool {
         static CANCELLED: Cause = Cause::fixed(ErrorKind::Cancelled, "the receive was cancelled");
-        self.give_up(request, |_, _| Error::fixed(&CANCELLED))
+        match request.index() {
+            UNKEPT => self.end_standing(request, Error::fixed(&CANCELLED)),
+            _ => self.give_up(request, |_, _| Error::fixed(&CANCELLED)),
+        }
     }
 
     pub(super) fn time_out(&mut self, request: Request) {
@@ -213,6 +216,14 @@ impl Protocol {
         })
     }
 
+    /// The receive that takes a message that has been admitted.
+    #[inline(always)]
+    fn match_arrival(&mut self, id: LinkId, envelope: Envelope) -> Option<u32> {
+        self.links[id].traffic.count_received(envelope.len);
+        let Envelope { source, tag, .. } = envelope;
+        self.take_posted(source.peer, tag).or_else(|| self.take_standing(tag))
+    }
+
     #[inline(always)]
     pub(super) fn on_message(
         &mut self,
@@ -225,7 +236,7 @@ impl Protocol {
             return Err("a message above the eager limit");
         }
         let envelope = self.admit_arrival(id, header, bytes.len())?;
-        let matched = self.take_posted(envelope.source.peer, header.tag);
+        let matched = self.match_arrival(id, envelope);
         let filled = matched.map(|index| self.fill(index, envelope, bytes));
         if matched.is_none() {
             let body = if bytes.len() <= INLINE && receipt.is_none() {
@@ -258,7 +269,7 @@ impl Protocol {
         let len = usize::try_from(len).ok().filter(|&len| len > EAGER_LIMIT);
         let envelope =
             self.admit_arrival(id, header, len.ok_or("an announcement of a short message")?)?;
-        let matched = self.take_posted(envelope.source.peer, header.tag);
+        let matched = self.match_arrival(id, envelope);
         match matched {
             Some(index) => self.match_announced(index, id, envelope, message),
             None => self.hold(id, envelope, Body::Announced(message)),
@@ -274,6 +285,7 @@ impl Protocol {
 
     fn hold(&mut self, id: LinkId, envelope: Envelope, body: Body) {
         let (born, link) = (self.stamp(), Some(id));
+        self.links[id].unmatched += 1;
         let index = self.held.insert_with(|| Held { envelope, body, born, link, claim: None });
         self.unexpected.insert(index, envelope.source.peer, envelope.tag);
     }
@@ -285,6 +297,7 @@ impl Protocol {
         if claim.is_none() {
             self.unexpected.remove(index, |likely| self.held.prefetch(likely));
         }
+        link.inspect(|&id| self.links[id].unmatched -= 1);
         self.discharge(link, credit::cost(envelope.len));
         match body {
             Body::Inline(bytes) => _ = self.fill(receive, envelope, &bytes[..envelope.len]),

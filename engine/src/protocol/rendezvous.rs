@@ -29,6 +29,7 @@ impl Protocol {
         if link.write(wires, frame, 0, false).is_none() {
             return Step::NoRoom;
         }
+        link.traffic.count_sent(op.len);
         op.awaits = Awaits::Match;
         op.mark_frame(link);
         if ahead {

@@ -71,7 +71,8 @@ impl Protocol {
     }
 
     fn describe_receive(&self, (request, user, born): (Request, u64, u32)) -> ReceiveReport {
-        let (filter, age) = (self.filter_of(request), self.age(born));
+        let filter = self.filter_of(request).or(self.standing_of(request).map(|it| it.filter));
+        let age = self.age(born);
         ReceiveReport { request, user, filter, age, waits_for: self.explain(request) }
     }
 
@@ -118,6 +119,8 @@ impl Protocol {
             .iter()
             .map(|(index, it)| (Request::new(RX | index, it.serial), it.user, it.born));
         let receives = receives.chain(self.line.iter().map(|it| (it.request, it.user, it.born)));
+        let receives =
+            receives.chain(self.standing.iter().map(|it| (it.request, it.user, it.born)));
         let receives = receives.map(|it| ((self.age(it.2), since(it.0.serial())), it));
         let messages = self.held.iter().map(|(index, held)| {
             ((self.age(held.born), std::cmp::Reverse(self.unexpected.order(index))), index)

@@ -46,6 +46,14 @@ pub(super) struct Watch {
     deadlines: BinaryHeap<Reverse<(Duration, u32, u32)>>,
 }
 
+impl Watch {
+    /// Has each poll keep watch, until there is no more need.
+    #[inline]
+    pub(super) fn stay_awake(&mut self) {
+        self.asleep_ms = u64::MAX;
+    }
+}
+
 /// How much a context has polled since a stall began.
 #[derive(Default)]
 struct Polls {
@@ -104,7 +112,10 @@ impl Protocol {
         if !self.watch.deadlines.is_empty() {
             self.expire(wires.now());
         }
+        self.catch_up(wires);
+        let counting = self.take_census(wires, now_ms);
         let busy = self.watch.cursor.is_some() || !self.watch.deadlines.is_empty();
+        let busy = busy || counting || self.is_behind();
         self.watch.asleep_ms = if busy { u64::MAX } else { now_ms };
     }
 
@@ -257,11 +268,16 @@ impl Protocol {
     /// wake for each sweep, which is also how peers know that it polls.
     pub(crate) fn rest(&self, now: Duration, blocked: bool) -> Duration {
         let is_closing = |&id: &LinkId| self.links.get(id).is_some_and(|it| it.closing.is_some());
-        if self.watch.cursor.is_some() || (self.is_blocked() && !blocked) {
+        if self.watch.cursor.is_some()
+            || self.census.is_under_way()
+            || (self.is_blocked() && !blocked)
+        {
             return Duration::ZERO;
         }
         let sweep = Duration::from_millis((self.timeout_ms() / SWEEPS_A_TIMEOUT).max(25));
-        let rest = if self.listed.iter().any(is_closing) { NAP } else { sweep };
+        // Nothing says that another thread has given a buffer back to its pool.
+        let is_hasty = self.is_behind() || self.listed.iter().any(is_closing);
+        let rest = if is_hasty { NAP } else { sweep.min(self.desk.board.period()) };
         self.watch.deadlines.peek().map_or(rest, |next| rest.min(next.0.0.saturating_sub(now)))
     }
 
