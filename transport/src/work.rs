@@ -97,7 +97,7 @@ pub enum Outcome {
 #[inline(always)]
 pub unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
     // A word or a flag moves in one store, where `memcpy` would make two and could lose the line between them.
-    #[cfg(all(target_arch = "x86_64", not(miri)))]
+    #[cfg(all(any(target_arch = "x86_64", target_arch = "aarch64"), not(miri)))]
     {
         macro_rules! copy {
             ($load:literal, $store:literal) => {
@@ -107,6 +107,13 @@ pub unsafe fn racy_copy(to: *mut u8, from: *const u8, len: usize) {
                 }
             };
         }
+        #[cfg(target_arch = "aarch64")]
+        match len {
+            1 => copy!("ldrb {value:w}, [{from}]", "strb {value:w}, [{to}]"),
+            8 => copy!("ldr {value}, [{from}]", "str {value}, [{to}]"),
+            _ => {}
+        }
+        #[cfg(target_arch = "x86_64")]
         match len {
             1 => copy!("movzx {value:e}, byte ptr [{from}]", "mov [{to}], {value:l}"),
             8 => copy!("mov {value}, [{from}]", "mov [{to}], {value}"),
