@@ -342,9 +342,10 @@ impl Protocol {
         let result = if len <= room {
             Ok(())
         } else {
-            let text =
-                format_args!("a message of {len} bytes met a buffer of {room}; post a longer one");
-            Err(Error::new(ErrorKind::Truncated, text))
+            Err(Error::new(
+                ErrorKind::Truncated,
+                format_args!("a message of {len} bytes met a buffer of {room}; post a longer one"),
+            ))
         };
         self.complete_receive(index, result, len, Some(envelope));
     }
