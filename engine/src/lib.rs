@@ -69,7 +69,7 @@ pub use atomic::{AtomicDomain, AtomicOp, Number};
 pub use background::Background;
 pub use builder::{Builder, Capability};
 pub use completion::{Completion, Kind, Level, Request};
-pub use context::{Claim, Context, Envelope, RecvManyOp, RecvOp, RmaOp, SendOp};
+pub use context::{Claim, Context, Envelope, RecvManyOp, RecvOp, RmaOp, Scope, SendOp};
 pub use counter::Counter;
 pub use datagram::{
     DatagramAddress, DatagramCompletion, DatagramEndpoint, DatagramInfo, DatagramRecvOp,
@@ -81,7 +81,9 @@ pub use event::Event;
 pub use group::{Group, GroupWindow, MAX_GATHER, MAX_RANKS};
 #[cfg(feature = "cuda")]
 pub use memory::CudaMemory;
-pub use memory::{Buffer, Destination, DeviceMemory, Memory, Payload, Pool, SharedBuffer};
+pub use memory::{
+    Buffer, Destination, DeviceMemory, Gather, Memory, Payload, Pool, Scatter, SharedBuffer,
+};
 pub use peer::{LinkInfo, LinkKind, Peer, Target, Transport};
 pub use ranges::Ranges;
 pub use report::{

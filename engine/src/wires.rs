@@ -127,8 +127,10 @@ impl Lending<'_> {
     #[inline]
     pub(crate) fn post(&mut self, action: Action, offset: usize, len: usize) {
         let reads = matches!(action, Action::Write(_) | Action::WriteNotify(..) | Action::Push);
-        assert!(offset.checked_add(len).is_some_and(|end| end <= self.segment.len));
         assert!(len == 0 || reads || self.fills);
+        if offset.checked_add(len).is_none_or(|end| end > self.segment.len) {
+            return self.post_parts(action, offset, len);
+        }
         let segment =
             Segment { start: self.segment.start.wrapping_add(offset), len, ..self.segment };
         let (wire, work) = (self.wire, Work { action, segment, token: self.token });
@@ -141,6 +143,24 @@ impl Lending<'_> {
         // SAFETY: the segment lies in the payload, whose memory and registration stay put. Nothing
         // can borrow or drop it until the transport has reported all of the work or has shut down.
         on!(self.wires, wire, transport => unsafe { transport.post(wire.id, work) }, else unreachable!());
+    }
+
+    /// The same for a list that is lent as it lies, which has no segment: one piece of work for each part.
+    #[cold]
+    fn post_parts(&mut self, action: Action, offset: usize, len: usize) {
+        let (wires, wire, token) = (&mut *self.wires, self.wire, self.token);
+        let (rc, device) = wires.rc.as_mut().zip(wires.device.as_ref()).expect("it is native");
+        let Loan { payload, outstanding, .. } = &mut wires.loans[token];
+        for (done, segment) in payload.segments(device, offset, len) {
+            let action = match action {
+                Action::Read(remote) => Action::Read(remote.offset(done as u64)),
+                Action::Write(remote) => Action::Write(remote.offset(done as u64)),
+                _ => unreachable!("only reads and writes have parts"),
+            };
+            *outstanding += 1;
+            // SAFETY: as above.
+            unsafe { rc.post(wire.id, Work { action, segment, token }) };
+        }
     }
 }
 
@@ -353,7 +373,13 @@ impl Wires {
             0 => Segment::NONE,
             _ => payload.prepare(device, len, fills, in_pieces || len > MAX_LEN)?,
         };
-        assert!(len <= segment.len && (!fills || payload.is_writable()));
+        assert!(!fills || payload.is_writable());
+        let len = if len <= segment.len {
+            len
+        } else {
+            assert!(payload.is_list() && wire.is_native());
+            0
+        };
         let place = wire.is_shm().then(|| payload.place()).flatten();
         let loan = Loan {
             payload: std::mem::take(payload),
@@ -378,6 +404,11 @@ impl Wires {
         let usage =
             Use { len, fills: matches!(action, Action::Read(_) | Action::Pull), in_pieces: false };
         self.lend(wire, payload, usage, purpose).map(|mut lending| lending.post(action, 0, len))
+    }
+
+    /// Why each of a scope's slices that a transport has was lent.
+    pub(crate) fn borrowed_loans(&self) -> impl Iterator<Item = Purpose> {
+        self.loans.iter().filter(|(_, it)| it.payload.is_borrowed()).map(|(_, it)| it.purpose)
     }
 
     /// Starts an action that has no memory of ours.
@@ -471,6 +502,16 @@ impl Wires {
     }
 }
 
+/// A borrowed slice cannot be leaked, and its owner is about to use it again.
+#[cold]
+fn abort_for_slice() -> ! {
+    use std::io::Write;
+    let text =
+        "weftline: aborting, since a queue pair that has a scope's slice cannot be destroyed";
+    let _ = writeln!(std::io::stderr(), "{text}");
+    std::process::abort()
+}
+
 /// Keeps a poll short where this transport is not in use.
 #[inline(never)]
 fn poll_apart(transport: &mut impl Transport, sink: &mut Courier) {
@@ -540,6 +581,9 @@ impl Sink for Courier<'_> {
         }
         let Loan { mut payload, purpose, outcome, .. } = self.loans.remove(token);
         if outcome == Outcome::Stuck {
+            if payload.is_borrowed() {
+                abort_for_slice();
+            }
             tracing::warn!("a queue pair could not be destroyed, so a buffer is leaked");
             std::mem::forget(std::mem::take(&mut payload));
         }

@@ -80,3 +80,28 @@ fn a_shared_buffer_cannot_be_received_into() {
 fn a_windows_memory_cannot_be_borrowed() {
     assert_rejected("borrow_window", "E0608");
 }
+
+#[test]
+fn a_gather_list_cannot_be_received_into() {
+    assert_rejected("receive_into_gather", "E0277");
+}
+
+#[test]
+fn a_scope_cannot_borrow_what_ends_before_it() {
+    assert_rejected("scope_local", "E0716");
+}
+
+#[test]
+fn a_slice_cannot_be_read_while_a_scope_fills_it() {
+    assert_rejected("scope_peek", "E0502");
+}
+
+#[test]
+fn a_scopes_context_cannot_be_replaced() {
+    assert_rejected("scope_replace", "E0596");
+}
+
+#[test]
+fn two_scopes_cannot_be_swapped() {
+    assert_rejected("scope_swap", "E0521");
+}

@@ -15,6 +15,7 @@ suite! {
         expected_messages_allocate_nothing,
         unexpected_messages_allocate_nothing,
         injects_allocate_nothing,
+        bytes_and_slices_of_memory_allocate_nothing,
         reads_and_writes_allocate_nothing,
         atomics_allocate_nothing,
         notified_puts_and_gets_allocate_nothing,
@@ -207,6 +208,22 @@ fn injects_allocate_nothing(fabric: Fabric) {
                 });
             }
             traffic.finish(B, receives, len);
+        }
+    });
+}
+
+fn bytes_and_slices_of_memory_allocate_nothing(fabric: Fabric) {
+    let traffic = Traffic::new(Pair::new(fabric));
+    let (bytes, memory) = (bytes::Bytes::from(vec![1; KIB]), Memory::new(vec![1; 2 * ANNOUNCED]));
+    traffic.pair.a.register(&memory).unwrap();
+    traffic.assert_steady(fabric, |traffic| {
+        let part = memory.slice(9..9 + ANNOUNCED).unwrap();
+        for (payload, len) in [(Payload::from(&bytes), KIB), (part.into(), ANNOUNCED)] {
+            let [tag, ..] = traffic.tags();
+            let (receive, pair) = (traffic.recv(tag), &mut traffic.pair);
+            let send = pair.a.send(pair.to_b, payload).tag(tag).post().unwrap();
+            assert_eq!(pair.finish(B, receive).len, len);
+            pair.finish(A, send);
         }
     });
 }

@@ -4,6 +4,8 @@ mod links;
 mod messages;
 mod options;
 mod rma;
+#[allow(unsafe_code)]
+mod scope;
 mod waiting;
 mod windows;
 
@@ -17,6 +19,7 @@ use weftline_topology::Placement;
 
 pub use messages::{Claim, Envelope, RecvManyOp, RecvOp, SendOp};
 pub use rma::RmaOp;
+pub use scope::Scope;
 
 use options::tx_options;
 
@@ -124,6 +127,13 @@ impl Context {
     /// Makes one such buffer. It is slow, so keep the buffer.
     pub fn buffer(&self, len: usize) -> Result<Buffer> {
         Ok(self.pool(1, len)?.take().expect("a new pool is full"))
+    }
+
+    /// Registers all of `memory` with this context's NIC, until the last of its clones and slices is
+    /// dropped. No operation on any slice of it then registers anything. As with a pool, a peer that is sent
+    /// a long message from it is trusted not to read the rest. Without RC links this does nothing.
+    pub fn register(&self, memory: &crate::Memory) -> Result<()> {
+        self.wires.registrar().map_or(Ok(()), |device| memory.offer(device))
     }
 
     /// Sends what is waiting, handles what has arrived, and returns how many completions are ready

@@ -4,9 +4,9 @@ use std::fmt;
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::ptr::NonNull;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use weftline_verbs::Region;
+use weftline_verbs::{Access, Device, Region};
 
 use super::pool::Slabs;
 use crate::{Error, Result};
@@ -149,6 +149,21 @@ impl From<Vec<u8>> for Buffer {
     }
 }
 
+impl From<Box<[u8]>> for Buffer {
+    #[inline]
+    fn from(bytes: Box<[u8]>) -> Self {
+        bytes.into_vec().into()
+    }
+}
+
+/// With this, `Bytes::from_owner` takes a buffer with no copy.
+impl AsRef<[u8]> for Buffer {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        self
+    }
+}
+
 impl Deref for Buffer {
     type Target = [u8];
 
@@ -175,18 +190,52 @@ impl fmt::Debug for Buffer {
 }
 
 /// Read-only bytes that many sends and writes may hold at once. Clones share them.
-#[derive(Clone, Debug)]
-pub struct SharedBuffer(pub(super) Arc<Buffer>);
+///
+/// On verbs it is registered at most once, however many peers it goes to.
+#[derive(Clone)]
+pub struct SharedBuffer(Arc<Frozen>);
+
+struct Frozen {
+    /// Made when it is first needed. It is ahead of `buffer`, so that it ends first.
+    region: OnceLock<Region>,
+    buffer: Buffer,
+}
 
 impl SharedBuffer {
     /// Shares a buffer.
     pub fn new(buffer: impl Into<Buffer>) -> Self {
-        Self(Arc::new(buffer.into()))
+        Self(Arc::new(Frozen { region: OnceLock::new(), buffer: buffer.into() }))
     }
 
     /// The buffer, if no clone and no operation holds it.
     pub fn into_buffer(self) -> Result<Buffer, Self> {
-        Arc::try_unwrap(self.0).map_err(Self)
+        Arc::try_unwrap(self.0).map(|frozen| frozen.buffer).map_err(Self)
+    }
+
+    #[inline(always)]
+    pub(super) fn buffer(&self) -> &Buffer {
+        &self.0.buffer
+    }
+
+    pub(super) fn region(&self) -> Option<&Region> {
+        self.0.region.get()
+    }
+
+    /// Registers it, unless it has been. A failure is left for the operation's own attempt to report.
+    pub(super) fn offer(&self, device: &Arc<Device>) {
+        let Frozen { region, buffer } = &*self.0;
+        if region.get().is_none() {
+            let access = Access { remote_read: true, ..Access::default() };
+            // SAFETY: peers may not write.
+            let made = unsafe { Region::new(device, buffer.start.as_ptr(), buffer.len, access) };
+            let _ = made.map(|made| region.set(made));
+        }
+    }
+}
+
+impl fmt::Debug for SharedBuffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SharedBuffer").field("len", &self.len()).finish_non_exhaustive()
     }
 }
 
@@ -195,6 +244,6 @@ impl Deref for SharedBuffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.0
+        self.buffer()
     }
 }

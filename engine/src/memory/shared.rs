@@ -28,6 +28,8 @@ struct Whole {
     /// For the local side of reads and writes, made at the first. It is ahead of `store`, so that
     /// it ends first.
     local: OnceLock<Option<Region>>,
+    /// From `Context::register`. Peers may read through it.
+    offered: OnceLock<Region>,
     store: Store,
     len: usize,
     /// The device whose atomics it takes, or `None` for the CPU's. The first use decides.
@@ -132,7 +134,13 @@ impl Memory {
     }
 
     fn over(len: usize, store: Store) -> Self {
-        let whole = Whole { local: OnceLock::new(), store, len, domain: OnceLock::new() };
+        let whole = Whole {
+            local: OnceLock::new(),
+            offered: OnceLock::new(),
+            store,
+            len,
+            domain: OnceLock::new(),
+        };
         Self { whole: Arc::new(whole), offset: 0, len }
     }
 
@@ -282,9 +290,9 @@ impl Memory {
         if !matches!(self.whole.store, Store::Host(_)) {
             return Err(self);
         }
-        let Whole { local, store, .. } =
+        let Whole { local, offered, store, .. } =
             Arc::try_unwrap(self.whole).map_err(|whole| Self { whole, ..self })?;
-        drop(local);
+        drop((local, offered));
         let Store::Host(buffer) = store else { unreachable!("it is the host's") };
         if buffer.shared().is_some_and(|shared| shared.is_writable()) {
             let mut copy = vec![0; buffer.len];
@@ -335,6 +343,32 @@ impl Memory {
                 })
                 .ok()
         }))
+    }
+
+    /// Registers the whole memory for every use as a payload, unless it has been.
+    pub(crate) fn offer(&self, device: &Arc<Device>) -> Result<()> {
+        if self.offered().is_none() && self.whole.len > 0 {
+            let all = Self { whole: Arc::clone(&self.whole), offset: 0, len: self.whole.len };
+            let access = Access { local_write: true, remote_read: true, ..Access::default() };
+            // SAFETY: peers may not write.
+            let region = unsafe { all.register(device, access) }?;
+            let _ = region.map(|region| self.whole.offered.set(region));
+        }
+        match self.offered().is_none_or(|region| region.key_on(device).is_some()) {
+            true => Ok(()),
+            false => Err(Error::invalid(
+                "the memory is registered with another endpoint or NIC; give each its own",
+            )),
+        }
+    }
+
+    /// That registration, or the one of the pool that the memory came from.
+    #[inline]
+    pub(super) fn offered(&self) -> Option<&Region> {
+        match &self.whole.store {
+            Store::Host(buffer) => buffer.region().or(self.whole.offered.get()),
+            _ => self.whole.offered.get(),
+        }
     }
 
     /// The registration for local work, made if `make` is set and it has not been tried.

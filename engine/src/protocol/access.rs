@@ -222,7 +222,7 @@ impl Protocol {
             (link.credit, job.paid) = (link.credit - credit::EVENT, true);
         }
         if job.plan().path == Path::Frames && job.access.verb == Verb::Write {
-            op.payload.stage(true)?;
+            op.payload.stage_device(true)?;
         }
         Ok(true)
     }
@@ -279,7 +279,8 @@ impl Protocol {
         let (in_order, in_pieces) =
             (verb == Verb::Write && !plan.on_device, job.access.ranges.count() > 1);
         let word = plan.note.filter(|note| {
-            in_order && !in_pieces && note.event.is_none() && len <= wires.notify_room(wire)
+            let is_whole = !in_pieces && !op.payload.is_list();
+            in_order && is_whole && note.event.is_none() && len <= wires.notify_room(wire)
         });
         let word = word.and_then(|note| {
             Some(u32::from(terms.short_name?) << 16 | u32::from(u16::try_from(note.counter?).ok()?))

@@ -8,6 +8,7 @@ mod ahead;
 mod attach;
 #[cfg(feature = "sim")]
 mod audit;
+mod borrowers;
 mod connect;
 mod credit;
 mod disconnect;
