@@ -15,7 +15,7 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 20
+    timeout-minutes: 30
     env:
       CARGO_INCREMENTAL: 0
     steps:
@@ -32,3 +32,4 @@ jobs:
       - name: Let the tests make network namespaces
         run: sudo sysctl kernel.apparmor_restrict_unprivileged_userns=0
       - run: scripts/test
+      - run: scripts/check-toolchain oldest
