@@ -13,12 +13,14 @@ const MOST_EVENTS: usize = 4096;
 pub enum Event {
     /// A peer that this endpoint has not inserted has linked to this context. It comes before the peer's
     /// first message, and a [`PeerLost`](Self::PeerLost) follows when it leaves.
+    #[non_exhaustive]
     PeerJoined {
         /// The handle that its messages carry.
         peer: Peer,
     },
     /// A peer that this context knew of is gone, was removed, or could not be reached. It comes once,
     /// after all that the peer sent has been delivered and all that waited on it has failed.
+    #[non_exhaustive]
     PeerLost {
         /// The handle that its messages carry.
         peer: Peer,
@@ -27,6 +29,7 @@ pub enum Event {
     },
     /// A link has ended, other than by a [disconnect](crate::Context::disconnect), and its operations
     /// have failed. If the peer lives, [`connect`](crate::Context::connect) makes another.
+    #[non_exhaustive]
     LinkLost {
         /// The context at the other end.
         target: Target,
@@ -34,6 +37,7 @@ pub enum Event {
         cause: Error,
     },
     /// A link has opened, but not on the best transport that the settings allow.
+    #[non_exhaustive]
     FellBack {
         /// The context at the other end.
         target: Target,
@@ -43,16 +47,19 @@ pub enum Event {
         reason: String,
     },
     /// The RDMA port has gone down. Its links are lost unless it soon comes back.
+    #[non_exhaustive]
     PortDown {
         /// The device's name.
         device: String,
     },
     /// The RDMA port has come up. New links can use it.
+    #[non_exhaustive]
     PortUp {
         /// The device's name.
         device: String,
     },
     /// The RDMA device has failed. Its links are lost, and only a new endpoint can use it again.
+    #[non_exhaustive]
     DeviceFailed {
         /// The device's name.
         device: String,
@@ -60,6 +67,7 @@ pub enum Event {
         reason: String,
     },
     /// Events were dropped here, because 4,096 had not been taken.
+    #[non_exhaustive]
     Missed {
         /// How many.
         count: u64,

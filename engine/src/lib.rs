@@ -20,6 +20,7 @@
 //! ```
 
 #![deny(unsafe_code)]
+#![warn(missing_debug_implementations)]
 
 mod address;
 mod address_vector;
@@ -57,6 +58,7 @@ pub mod sim;
 mod slab;
 mod sleep;
 mod stats;
+mod stored;
 mod tag;
 mod terms;
 mod threads;
@@ -110,3 +112,11 @@ pub const MAX_COUNTERS: usize = 1 << 16;
 
 /// The most regions that a dynamic window can have at once.
 pub const MAX_REGIONS: usize = 1024;
+
+/// Which types may cross threads is part of the API.
+const _: () = {
+    const fn shared<T: Send + Sync + Unpin>() {}
+    shared::<(Address, Builder, Endpoint, Token, Monitor, Waker, Stop, Threads<()>)>();
+    shared::<(Buffer, SharedBuffer, Pool, Memory, Window, Counter)>();
+    shared::<(Completion, Error, Refused, Event, Report)>();
+};

@@ -75,6 +75,12 @@ impl Target {
     }
 }
 
+impl fmt::Display for Target {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {}", self.place(), self.peer)
+    }
+}
+
 impl From<Peer> for Target {
     #[inline]
     fn from(peer: Peer) -> Self {

@@ -9,7 +9,7 @@ pub struct Tag(pub u64);
 /// Which messages a receive takes. Tagged and untagged messages never match each other's receives.
 ///
 /// A bare [`Tag`] converts to the filter for exactly that tag, from any source.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Filter {
     pub(crate) tag: Option<Tag>,
     pub(crate) ignore: u64,

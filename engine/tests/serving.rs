@@ -41,14 +41,14 @@ fn a_client_joins_once_is_answered_and_is_forgotten(fabric: Fabric) {
         let source = all.until_some("it asks", |all| all[0].take_rx()).source.unwrap();
         news.extend(events(&mut all[0]));
         assert!(
-            matches!(news[..], [Event::PeerJoined { peer }] if peer == source.peer()),
+            matches!(news[..], [Event::PeerJoined { peer, .. }] if peer == source.peer()),
             "{news:?}"
         );
         all[0].inject(source, b"answer").post().unwrap();
         let answer = all[at].recv(Filter::untagged(), vec![0; 8]).post().unwrap();
         assert_eq!(all.finish(at, answer).data(), b"answer");
     }
-    let Event::PeerJoined { peer: joined } = news[0] else { unreachable!() };
+    let Event::PeerJoined { peer: joined, .. } = news[0] else { unreachable!() };
     client.remove(to_server).unwrap();
     let is_lost = |event: &Event| matches!(event, Event::PeerLost { peer, .. } if *peer == joined);
     all.until("it is lost", |all| events(&mut all[0]).iter().any(is_lost));

@@ -264,8 +264,8 @@ impl Scene {
         }
         while let Some(event) = self.victim.context.take_event() {
             let (peer, cause) = match event {
-                Event::PeerLost { peer, cause } => (peer, cause),
-                Event::LinkLost { target, cause } => (target.peer(), cause),
+                Event::PeerLost { peer, cause, .. } => (peer, cause),
+                Event::LinkLost { target, cause, .. } => (target.peer(), cause),
                 _ => continue,
             };
             assert_plain(&cause);

@@ -27,6 +27,7 @@ pub use udp::Udp;
 
 /// How the TCP transport learns of its sockets' events.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Io {
     /// An idle poll makes no system call, once no link is hot. It needs Linux 6.1, and a little locked memory.
     IoUring,

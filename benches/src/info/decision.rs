@@ -51,7 +51,7 @@ impl Decision {
             (Wire::Shm, ..) if limits.shared_memory => (Some("shm"), None),
             (Wire::Verbs | Wire::Shm, ..) | (_, Some(Io::IoUring), false) => (None, None),
             (_, Some(Io::Epoll), _) | (_, None, false) => (Some("tcp"), Some(Io::Epoll)),
-            (_, _, true) => (Some("tcp"), Some(Io::IoUring)),
+            _ => (Some("tcp"), Some(Io::IoUring)),
         };
         let port = chosen.as_ref().ok();
         let near = port.and_then(|port| topology.node_of_rdma_device(&port.device));

@@ -330,8 +330,8 @@ impl Station {
         self.group.check()?;
         while let Some(event) = self.context.take_event() {
             let (peer, cause) = match event {
-                Event::PeerLost { peer, cause } => (peer, cause),
-                Event::LinkLost { target, cause } => (target.peer(), cause),
+                Event::PeerLost { peer, cause, .. } => (peer, cause),
+                Event::LinkLost { target, cause, .. } => (target.peer(), cause),
                 _ => continue,
             };
             if let Some(rank) = self.group.rank_of(peer) {

@@ -32,8 +32,8 @@ pub(super) enum Place {
 pub struct DatagramAddress(pub(super) Place);
 
 impl DatagramAddress {
-    /// The bytes that an address serialises to.
-    pub const LEN: usize = 24;
+    /// The most bytes that an address serialises to.
+    pub const MAX_LEN: usize = 64;
 
     /// The transport that reaches it. [`Transport::Tcp`] stands for UDP.
     pub fn transport(&self) -> Transport {
@@ -49,7 +49,7 @@ impl DatagramAddress {
     }
 
     /// The serialised form.
-    pub fn to_bytes(&self) -> [u8; Self::LEN] {
+    pub fn to_bytes(&self) -> Vec<u8> {
         let (kind, short, long, wide) = match self.0 {
             Place::Udp(SocketAddr::V4(it)) => {
                 (UDP, it.port(), 0, it.ip().to_ipv6_mapped().octets())
@@ -60,18 +60,13 @@ impl DatagramAddress {
                 (index as u8 + 1, lid, number, gid)
             }
         };
-        let mut bytes = [0; Self::LEN];
-        (bytes[0], bytes[1]) = (VERSION, kind);
-        bytes[2..4].copy_from_slice(&short.to_le_bytes());
-        bytes[4..8].copy_from_slice(&long.to_le_bytes());
-        bytes[8..].copy_from_slice(&wide);
-        bytes
+        [&[VERSION, kind][..], &short.to_le_bytes(), &long.to_le_bytes(), &wide].concat()
     }
 
     /// Reads the serialised form. Zeroes may pad it to 64 bytes.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         check_version(WHAT, bytes, VERSION)?;
-        Self::parse(&bytes[1..]).filter(|_| bytes.len() <= 64).ok_or_else(|| {
+        Self::parse(&bytes[1..]).filter(|_| bytes.len() <= Self::MAX_LEN).ok_or_else(|| {
             Error::invalid(
                 "the datagram address is cut short or damaged; copy it whole from its endpoint",
             )

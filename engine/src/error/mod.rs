@@ -14,7 +14,7 @@ use crate::Buffer;
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong, for a program to act on.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
     /// A queue is full, or the receiver has given no credit. Poll, take completions and try again.
@@ -92,6 +92,23 @@ impl fmt::Debug for Error {
 }
 
 impl std::error::Error for Error {}
+
+impl From<Error> for std::io::Error {
+    fn from(error: Error) -> Self {
+        use std::io::ErrorKind as Io;
+        let kind = match error.kind() {
+            ErrorKind::Full => Io::WouldBlock,
+            ErrorKind::NotSent => Io::NotConnected,
+            ErrorKind::OutcomeUnknown | ErrorKind::PeerLost => Io::ConnectionAborted,
+            ErrorKind::Access => Io::PermissionDenied,
+            ErrorKind::Invalid => Io::InvalidInput,
+            ErrorKind::Unsupported => Io::Unsupported,
+            ErrorKind::TimedOut => Io::TimedOut,
+            _ => Io::Other,
+        };
+        Self::new(kind, error)
+    }
+}
 
 /// A post that was not accepted. Nothing happened, and no completion will come.
 #[derive(Debug)]

@@ -46,6 +46,7 @@ use std::time::Duration;
 use weftline_sim::{Listener, Machine, Socket, Traffic};
 use weftline_verbs::{Library, strict};
 
+#[doc(hidden)]
 pub use weftline_verbs::strict::{Atomics, Nic};
 pub(crate) use world::Seat;
 use world::World;
@@ -115,6 +116,7 @@ impl Simulation {
     }
 
     /// The same, with a device of your choice.
+    #[doc(hidden)]
     pub fn rdma_host_with(&self, nic: Nic) -> Host {
         let nics = self.0.world.nics.get_or_init(|| strict::Network::new(self.0.seed, &[]));
         let (device, library) = nics.add_nic(nic);

@@ -34,7 +34,7 @@ pub fn losses(events: &[Event]) -> (Vec<Target>, Vec<Peer>) {
     for event in events {
         match event {
             Event::LinkLost { target, .. } => links.push(*target),
-            Event::PeerLost { peer, cause } => {
+            Event::PeerLost { peer, cause, .. } => {
                 assert_names(cause, &[&peer.to_string()]);
                 peers.push(*peer);
             }
@@ -133,7 +133,7 @@ fn events_beyond_the_queue_are_counted() {
     let seen = events(&mut context);
     let (missed, kept): (Vec<_>, Vec<_>) =
         seen.into_iter().partition(|event| matches!(event, Event::Missed { .. }));
-    let [Event::Missed { count }] = missed[..] else { panic!("{missed:?}") };
+    let [Event::Missed { count, .. }] = missed[..] else { panic!("{missed:?}") };
     assert_eq!(losses(&kept).1.len() as u64 + count, LOSSES);
     assert!(kept.len() <= 4096);
 }

@@ -22,7 +22,7 @@ fn falling_back_is_an_event_only_where_verbs_was_allowed(fabric: Fabric) {
     let mut pair = Pair::open(fabric.mixed(A), Fabric::Tcp.builder(B));
     pair.assert_carries(8);
     let seen = events(&mut pair.a);
-    let [Event::FellBack { target, transport, reason }] = &seen[..] else { panic!("{seen:?}") };
+    let [Event::FellBack { target, transport, reason, .. }] = &seen[..] else { panic!("{seen:?}") };
     assert_eq!((*target, *transport), (pair.to_b.context(0), Transport::Tcp));
     assert_eq!(*reason, pair.a.link(pair.to_b).unwrap().unwrap().passed_over[0].1);
     assert!(pair.b.take_event().is_none());
@@ -85,7 +85,7 @@ fn assert_link_is_lost(pair: &mut Pair) {
 #[track_caller]
 fn assert_port_event(pair: &mut Pair, side: usize, name: &str, up: bool) {
     match (next_event(pair, side), up) {
-        (Event::PortDown { device }, false) | (Event::PortUp { device }, true) => {
+        (Event::PortDown { device, .. }, false) | (Event::PortUp { device, .. }, true) => {
             assert_eq!(device, name);
         }
         (other, _) => panic!("{other:?}"),
