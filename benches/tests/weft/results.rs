@@ -84,6 +84,23 @@ fn bandwidth_has_one_unit_whichever_the_files_had() {
 }
 
 #[test]
+fn a_run_of_version_1_opens_and_none_of_its_keys_has_gone() {
+    let _turn = turn();
+    let text = data("weft-v1-write_bw");
+    let stored: Value = serde_json::from_str(&text).unwrap();
+    let fresh = Weft::run("write_bw --local -s 65536 -n 200 --out_json").json();
+    let ended = compare("", &text, &text);
+    assert_says(&ended, 0, "BW_peak[MiB/sec] 22362 22362");
+    assert_says(&ended, 0, "BW_average[MiB/sec] 22362 22362");
+    assert_says(&ended, 0, "MsgRate[Mpps] 0.3578 0.3578");
+    for part in ["test_info", "results"] {
+        for key in stored[part].as_object().unwrap().keys() {
+            assert!(fresh[part].get(key).is_some(), "{part}.{key} has gone");
+        }
+    }
+}
+
+#[test]
 fn unlike_runs_are_refused_by_name() {
     let ours = data("weft-v1-write_bw");
     compare("", &ours, data("perftest-read_lat")).assert_failed(2, "b.json\" has read_lat");
@@ -150,13 +167,13 @@ fn a_plot_has_each_value_and_outside_text_stays_text() {
     for words in [
         "&lt;b&gt;&amp;.json",
         "&lt;script&gt;\u{fffd}\u{fffd}",
-        "> 25069 <",
+        "> 22362 <",
         "> 438.5 <",
         "99.9th",
     ] {
         assert_says(&svg, 0, words);
     }
-    assert_says(&on("plot --report_gbits", &files), 0, "> 210.3 <");
+    assert_says(&on("plot --report_gbits", &files), 0, "> 187.6 <");
     on("plot -o run.json", &files).assert_failed(2, "end it with .svg");
 }
 
