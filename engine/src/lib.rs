@@ -24,6 +24,7 @@
 
 mod address;
 mod address_vector;
+pub mod asynchronous;
 mod atomic;
 mod background;
 mod builder;

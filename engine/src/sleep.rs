@@ -63,6 +63,12 @@ impl Alarm {
     }
 }
 
+impl std::task::Wake for Alarm {
+    fn wake(self: Arc<Self>) {
+        self.ring();
+    }
+}
+
 /// Wakes a context from any thread. It is from [`Context::waker`](crate::Context::waker).
 #[derive(Clone, Debug)]
 pub struct Waker(pub(crate) Arc<Alarm>);

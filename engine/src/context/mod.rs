@@ -1,5 +1,6 @@
 //! The context: one thread's queues, links and memory.
 
+mod driving;
 mod links;
 mod messages;
 mod options;
@@ -149,7 +150,7 @@ impl Context {
     }
 
     #[inline]
-    fn ready(&self) -> usize {
+    pub(crate) fn ready(&self) -> usize {
         self.protocol.tx.ready() + self.protocol.rx.ready()
     }
 

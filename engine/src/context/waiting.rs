@@ -72,10 +72,42 @@ impl Context {
             self.progress();
             return false;
         }
+        self.arm_past_completions(Duration::MAX) == Some(true)
+    }
+
+    /// An `arm` for at most `longest`, though completions are ready. `None` means that something has happened.
+    pub(crate) fn arm_past_completions(&mut self, longest: Duration) -> Option<bool> {
+        if !self.wires.platform.is_real() {
+            return Some(false);
+        }
         if let Ok(bed) = self.bed() {
             bed.take_signals(false);
         }
-        self.try_arm(Duration::MAX, true) == Some(true)
+        self.try_arm(longest, true)
+    }
+
+    /// Waits on the descriptor of a context that is armed.
+    pub(crate) fn sleep_armed(&mut self) {
+        self.bed.iter_mut().for_each(|bed| bed.take_signals(true));
+    }
+
+    /// Spares peers and the kernel the work of waking a context that is awake.
+    pub(crate) fn disarm(&mut self) {
+        self.protocol.desk().alarm.clear();
+        self.wires.disarm();
+    }
+
+    /// A `poll` that returns whether anything has happened that a user could be waiting for.
+    #[inline]
+    pub(crate) fn stir(&mut self) -> bool {
+        let stirred = self.stirs(true);
+        if !stirred
+            && self.ready() == 0
+            && self.placement.as_ref().is_some_and(|it| it.is_crowded())
+        {
+            std::thread::yield_now();
+        }
+        stirred
     }
 
     fn bed(&mut self) -> io::Result<&mut Bed> {
@@ -107,12 +139,12 @@ impl Context {
         if let (Some(true), Some(bed)) = (verdict, &mut self.bed) {
             bed.take_signals(true);
         }
-        self.protocol.desk().alarm.clear();
-        self.wires.disarm();
+        self.disarm();
         verdict.is_none() || self.stirs(wakeable)
     }
 
     /// Polls, and returns whether that has changed anything that a user could be waiting for.
+    #[inline]
     fn stirs(&mut self, wakeable: bool) -> bool {
         let before = self.protocol.tally();
         self.progress()

@@ -70,6 +70,11 @@ impl Protocol {
         }
     }
 
+    #[inline]
+    pub(crate) fn is_silent(&self, request: Request) -> bool {
+        self.op_of(request).is_some_and(|op| op.options.silent)
+    }
+
     pub(crate) fn explain_link(&self, target: Target) -> String {
         let link = self.find_link(target).ok().flatten();
         link.and_then(|id| self.explain_wait_for(id))
