@@ -34,7 +34,7 @@ pub enum Capability {
 /// | variable | example | overrides |
 /// |---|---|---|
 /// | `WEFTLINE_TRANSPORT` | `shm,tcp` | [`transports`](Self::transports) |
-/// | `WEFTLINE_DEVICE` | `mlx5_0:1` | [`device`](Self::device) and its port |
+/// | `WEFTLINE_DEVICE` | `mlx5_0,mlx5_1:2` | [`device`](Self::device) and its port |
 /// | `WEFTLINE_GID_INDEX` | `3` | [`gid_index`](Self::gid_index) |
 /// | `WEFTLINE_CORES` | `0-3,8` | [`cores`](Self::cores) |
 /// | `WEFTLINE_LISTEN` | `7000` | [`listen`](Self::listen) |
@@ -183,14 +183,15 @@ impl Builder {
         self
     }
 
-    /// The RDMA device, such as `mlx5_0`. `open` fails if a device, port or GID that was named
-    /// cannot be used.
+    /// The RDMA devices that contexts choose from, such as `mlx5_0` or `mlx5_0,mlx5_1:2`, where `:2` is
+    /// a port. By default they are the best and its equals, and each context takes the nearest. `open`
+    /// fails if a device, port or GID that was named cannot be used.
     pub fn device(mut self, name: impl Into<String>) -> Self {
         self.verbs.device = Some(name.into());
         self
     }
 
-    /// The RDMA device's port, from 1.
+    /// The port, from 1, of each RDMA device that was not named with one.
     pub fn device_port(mut self, number: u8) -> Self {
         self.verbs.port = Some(number);
         self

@@ -11,6 +11,7 @@ use weftline_verbs::{Device, Library};
 
 use crate::address_vector::AddressVector;
 use crate::control::ControlThread;
+use crate::devices::{self, Devices};
 use crate::mailbox::{Command, Commands, Desk, lock};
 use crate::platform::Platform;
 use crate::{
@@ -24,7 +25,7 @@ pub(crate) struct Shared {
     pub(crate) address: Address,
     pub(crate) namespace: u32,
     /// Each transport, or why it cannot be used.
-    pub(crate) device: Result<Arc<Device>, String>,
+    pub(crate) devices: Devices,
     pub(crate) tcp: Result<(), String>,
     pub(crate) shm: Result<Card, String>,
     pub(crate) peers: Mutex<AddressVector>,
@@ -39,14 +40,18 @@ impl Shared {
         platform: Platform,
         address: Address,
         namespace: u32,
-        (device, tcp, shm): Transports,
+        (devices, tcp, shm): Transports,
         commands: Commands,
     ) -> Self {
         let peers = Mutex::new(AddressVector::new(address.incarnation as u32));
         // The last is the background context's.
         let desks = (0..=settings.context_count()).map(|_| Desk::new(settings.holding_budget));
         let desks = desks.map(Arc::new).collect();
-        Self { settings, address, namespace, device, tcp, shm, peers, desks, commands, platform }
+        Self { settings, address, namespace, devices, tcp, shm, peers, desks, commands, platform }
+    }
+
+    pub(crate) fn device(&self, index: u8) -> Result<Arc<Device>, String> {
+        self.devices.as_ref().map(|all| Arc::clone(&all[usize::from(index)])).map_err(String::clone)
     }
 }
 
@@ -205,6 +210,22 @@ impl Endpoint {
         self.placement().map(|placement| placement.warnings())
     }
 
+    /// The index of the device for a context that is opening on `node`.
+    pub(crate) fn device_for(
+        &self,
+        context: usize,
+        node: Option<usize>,
+        placement: Option<&Placement>,
+    ) -> Result<u8> {
+        let several = self.shared().devices.as_ref().ok().filter(|devices| devices.len() > 1);
+        // Peers count on the background context's device before it opens.
+        let Some(devices) = several.filter(|_| context < self.contexts()) else { return Ok(0) };
+        let topology = self.topology()?;
+        let node_of =
+            |other: usize| placement.map_or(node, |it| topology.node_of_cpu(it.cpus()[other]));
+        Ok(devices::choose(devices, topology, node, (0..context).map(node_of)) as u8)
+    }
+
     fn topology(&self) -> Result<&Topology> {
         let discover = || Topology::discover().map_err(Error::resources);
         self.0.topology.get_or_init(discover).as_ref().map_err(Error::clone)
@@ -213,13 +234,17 @@ impl Endpoint {
     fn placement(&self) -> Result<&Arc<Placement>> {
         let (shared, topology) = (self.shared(), self.topology()?);
         let place = || {
-            let near = match &shared.device {
-                Ok(device) => topology.node_of_rdma_device(&device.port().device),
-                Err(_) => host::interface_with(shared.address.ips[0])
-                    .and_then(|name| topology.node_of_interface(&name)),
+            let near = match &shared.devices {
+                Ok(all) => devices::nodes(all, topology),
+                Err(_) => vec![
+                    host::interface_with(shared.address.ips[0])
+                        .and_then(|name| topology.node_of_interface(&name)),
+                ],
             };
+            let near: Vec<_> = near.into_iter().flatten().collect();
             let named = shared.settings.cores.as_deref();
-            let placement = topology.place(self.contexts(), near, named).map_err(Error::invalid)?;
+            let placement =
+                topology.place_among(self.contexts(), &near, named).map_err(Error::invalid)?;
             let placement = Arc::new(placement);
             shared.commands.send(Command::Placed(Arc::clone(&placement)));
             Ok(placement)
@@ -228,8 +253,7 @@ impl Endpoint {
     }
 }
 
-pub(crate) type Transports =
-    (Result<Arc<Device>, String>, Result<(), String>, Result<Card, String>);
+pub(crate) type Transports = (Devices, Result<(), String>, Result<Card, String>);
 
 /// Opens what the settings allow, and checks the capabilities against it.
 pub(crate) fn open_transports(settings: &mut Builder, platform: &Platform) -> Result<Transports> {
@@ -249,8 +273,7 @@ pub(crate) fn open_transports(settings: &mut Builder, platform: &Platform) -> Re
             false => Err(weftline_verbs::Error::NoDevice),
         };
         let library = settings.verbs_library.map_or_else(system, Ok);
-        let device = library.and_then(|library| Device::open(library, choice));
-        device.map_err(|error| error.to_string())
+        devices::open(library.map_err(|error| error.to_string())?, choice)
     });
     // Unless io_uring is required, epoll is enough: each context tries for a ring of its own.
     let io = settings.io.unwrap_or(Io::Epoll);

@@ -5,14 +5,14 @@
 use std::ffi::OsString;
 use std::net::{IpAddr, SocketAddr};
 
-use crate::{Builder, Error, Result, Transport};
+use crate::{Builder, Error, Result, Transport, devices};
 
 const PREFIX: &str = "WEFTLINE_";
 
 /// Puts a value in the settings, or says what to give instead.
 type Setter = fn(&mut Builder, &str) -> Result<(), String>;
 
-/// In the order in which they are applied. A port belongs to a device, and a GID to a port.
+/// The first two choose among devices.
 const VARIABLES: [(&str, Setter); 6] = [
     ("WEFTLINE_DEVICE", set_device),
     ("WEFTLINE_GID_INDEX", set_gid_index),
@@ -83,15 +83,8 @@ fn set_transports(settings: &mut Builder, value: &str) -> Result<(), String> {
 }
 
 fn set_device(settings: &mut Builder, value: &str) -> Result<(), String> {
-    const REMEDY: &str = "give a device or device:port, such as mlx5_0 or mlx5_0:1";
-    let (name, port) = match value.split_once(':') {
-        Some((name, port)) => (name, Some(port.parse().ok().filter(|&it| it > 0).ok_or(REMEDY)?)),
-        None => (value, None),
-    };
-    if name.is_empty() {
-        return Err(REMEDY.to_owned());
-    }
-    (settings.verbs.device, settings.verbs.port) = (Some(name.to_owned()), port);
+    devices::parse_list(value)?;
+    (settings.verbs.device, settings.verbs.port) = (Some(value.to_owned()), None);
     Ok(())
 }
 

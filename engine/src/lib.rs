@@ -33,6 +33,7 @@ mod context;
 mod control;
 mod counter;
 mod datagram;
+mod devices;
 mod endpoint;
 mod environment;
 mod error;

@@ -67,6 +67,8 @@ pub(crate) enum Command {
         context: u16,
         queues: Verbs,
         node: Option<usize>,
+        /// Its place among the endpoint's devices.
+        device: u8,
     },
     Closed {
         context: u16,

@@ -178,12 +178,12 @@ pub(crate) struct Wires {
 
 impl Wires {
     /// Also returns the queues for the control thread, or the reason that there are none.
-    pub(crate) fn open(shared: &Shared, node: Option<usize>) -> Result<(Self, Verbs)> {
-        let platform = shared.platform.clone();
+    pub(crate) fn open(shared: &Shared, node: Option<usize>, device: u8) -> Result<(Self, Verbs)> {
+        let (platform, device) = (shared.platform.clone(), shared.device(device));
         let tcp = (shared.tcp.is_ok() && platform.is_real())
             .then(|| open_tcp(shared, node))
             .transpose()?;
-        let rc = shared.device.clone().and_then(|device| {
+        let rc = device.clone().and_then(|device| {
             let open = || Rc::open(&device, node, shared.settings.context_count());
             let has_rc = shared.settings.link_kind != Some(LinkKind::Ud);
             has_rc.then(open).transpose().map_err(|error| error.to_string())
@@ -193,7 +193,7 @@ impl Wires {
         if let (Err(reason), Err(_), Err(_)) = (&queues, &shared.tcp, &shared.shm) {
             return Err(Error::resources(reason));
         }
-        let device = shared.device.clone().ok().filter(|_| rc.is_ok());
+        let device = device.ok().filter(|_| rc.is_ok());
         let wires = Self {
             shm: Shm::default(),
             tcp,

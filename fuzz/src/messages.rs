@@ -22,10 +22,10 @@ pub(crate) const KINDS: &[&str] = &[
     "s",
     "tf",
     "*u",
-    "uo!A!.!B",
-    "Q",
-    "",
-    "!.",
+    "uo*V*T!.!B",
+    "ffQ",
+    "ff",
+    "ff!.",
     "t?tccu!Qf!.!O",
     "tf",
     "?ttsf",
@@ -34,6 +34,7 @@ pub(crate) const KINDS: &[&str] = &[
     "cc",
     "t!D",
     "!.",
+    "cf",
 ];
 
 /// The tickets that the two ends of a link have given each other, as they are encoded.
@@ -112,6 +113,9 @@ impl Writer<'_, '_> {
             'A' => return self.fields("*Gpmff"),
             'G' => return self.fields("beg"),
             'Q' => return self.fields("uugbbN"),
+            // One of an endpoint's ports, and a context's device.
+            'V' => return self.fields("!A"),
+            'T' => return self.fields("?f"),
             // A UD queue pair.
             'D' => return self.fields("ugp"),
             // A window's terms, one of its regions, a chunk of its counters, and a place for a NIC.

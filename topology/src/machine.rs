@@ -116,6 +116,12 @@ impl Topology {
         nic::node_of_interface(&self.root, name)
     }
 
+    /// The firmware's distance between two nodes, where 10 is a node's own.
+    pub fn distance(&self, from: usize, to: usize) -> Option<u32> {
+        let listed = self.distances(from).into_iter().find(|&(node, _)| node == to);
+        listed.map(|(_, distance)| distance).or((from == to).then_some(10))
+    }
+
     /// How many CPUs' worth of time this process's cgroup may use, if that is limited.
     pub fn cpu_quota(&self) -> Option<f64> {
         self.cpu_quota

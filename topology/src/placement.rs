@@ -40,6 +40,16 @@ impl Topology {
         near: Option<usize>,
         named: Option<&[usize]>,
     ) -> Result<Placement, Error> {
+        self.place_among(count, near.as_slice(), named)
+    }
+
+    /// As [`place`](Self::place), with the threads near each of these nodes in turn.
+    pub fn place_among(
+        &self,
+        count: usize,
+        near: &[usize],
+        named: Option<&[usize]>,
+    ) -> Result<Placement, Error> {
         if count > MAX_THREADS {
             return Err(Error::TooManyThreads { count, limit: MAX_THREADS });
         }
@@ -101,15 +111,17 @@ impl Topology {
         Ok((cpus, distinct.into_iter().filter_map(|cpu| registry.take(cpu)).collect()))
     }
 
-    fn take_best(&self, count: usize, near: Option<usize>) -> (Vec<usize>, Vec<Lease>) {
-        let candidates = self.allowed_by_distance(near);
+    fn take_best(&self, count: usize, near: &[usize]) -> (Vec<usize>, Vec<Lease>) {
+        let orders: Vec<_> = (0..near.len().max(1))
+            .map(|turn| self.allowed_by_distance(near.get(turn).copied()))
+            .collect();
         let mut load = Load::default();
         if let Some(registry) = self.registry() {
             self.cpus().iter().for_each(|cpu| load.add(cpu, registry.holders(cpu.id)));
         }
         let (mut cpus, mut leases) = (Vec::with_capacity(count), Vec::new());
         while cpus.len() < count {
-            let best = candidates.iter().min_by_key(|cpu| load.on(cpu));
+            let best = orders[cpus.len() % orders.len()].iter().min_by_key(|cpu| load.on(cpu));
             let best = best.expect("a topology has an allowed CPU");
             let registry = self.registry().filter(|_| !cpus.contains(&best.id));
             let lease = registry
@@ -153,7 +165,7 @@ impl Topology {
     }
 
     /// What makes `taken` slower than it could be, though each thread can run.
-    fn compromises(&self, taken: &BTreeSet<usize>, near: Option<usize>) -> Vec<String> {
+    fn compromises(&self, taken: &BTreeSet<usize>, near: &[usize]) -> Vec<String> {
         let cpus: Vec<Cpu> = taken.iter().filter_map(|&id| self.cpu(id)).collect();
         let list = |is_listed: &dyn Fn(&Cpu) -> bool| {
             let ids: Vec<usize> = cpus.iter().filter(|cpu| is_listed(cpu)).map(|c| c.id).collect();
@@ -166,12 +178,12 @@ impl Topology {
                  lowest latency run one thread a core"
             )
         });
-        let far = near.and_then(|near| {
-            let cpus = list(&|cpu| cpu.node != near)?;
-            Some(format!(
+        let far = list(&|cpu| !near.is_empty() && !near.contains(&cpu.node)).map(|cpus| {
+            let near = format_cpu_list(&Vec::from_iter(BTreeSet::from_iter(near.iter().copied())));
+            format!(
                 "CPU {cpus} is not on NUMA node {near}, so its traffic crosses nodes; for the \
                  lowest latency use CPUs and a NIC on one node"
-            ))
+            )
         });
         siblings.into_iter().chain(far).collect()
     }

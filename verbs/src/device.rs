@@ -1,4 +1,4 @@
-//! The device and port that an endpoint uses, and how they are chosen.
+//! The devices and ports that an endpoint uses, and how they are chosen.
 
 use std::net::IpAddr;
 use std::sync::atomic::AtomicU32;
@@ -29,6 +29,11 @@ pub struct Choice {
 impl Choice {
     /// The best of `ports`: one with the wanted address, else the fastest that can be routed to.
     pub fn choose<'a>(&self, ports: &'a [Port]) -> Result<&'a Port, Error> {
+        self.best(ports).map(|best| best[0])
+    }
+
+    /// The best of `ports`, and then one that is as good from each other device that has one.
+    fn best<'a>(&self, ports: &'a [Port]) -> Result<Vec<&'a Port>, Error> {
         let mut left: Vec<&Port> = ports.iter().collect();
         let mut narrow = |keep: &dyn Fn(&Port) -> bool, complain: &dyn Fn(&[&Port]) -> String| {
             if !left.iter().any(|port| keep(port)) {
@@ -68,7 +73,10 @@ impl Choice {
             let class = port.gids.iter().map(Class::of).min();
             (!near, class > Some(Class::V2Ipv6), std::cmp::Reverse(port.speed_mbps), class)
         };
-        left.into_iter().min_by_key(rank).ok_or(Error::NoDevice)
+        let best = left.iter().map(rank).min().ok_or(Error::NoDevice)?;
+        left.retain(|port| rank(port) == best);
+        left.dedup_by_key(|port| &port.device);
+        Ok(left)
     }
 }
 
@@ -77,7 +85,7 @@ fn list(ports: &[&Port]) -> String {
     names.collect::<Vec<_>>().join(", ")
 }
 
-/// An open port of a device, with the protection domain that all of an endpoint's contexts share.
+/// An open port of a device, with the protection domain that the contexts on it share.
 pub struct Device {
     pub(crate) pd: *mut sys::Pd,
     pub(crate) port: Port,
@@ -100,16 +108,31 @@ unsafe impl Sync for Device {}
 impl Device {
     /// Opens the port that `choice` selects.
     pub fn open(library: &'static Library, choice: &Choice) -> Result<Arc<Self>, Error> {
-        let handles = library.open_all()?;
+        Self::open_best(library, choice)?.next().expect("a choice has a port")
+    }
+
+    /// Opens that port, and then one that is as good on each other device that has one.
+    pub fn open_best(
+        library: &'static Library,
+        choice: &Choice,
+    ) -> Result<impl Iterator<Item = Result<Arc<Self>, Error>>, Error> {
+        let mut handles = library.open_all()?;
         let mut ports = Vec::new();
         for handle in &handles {
             ports.extend(handle.ports()?);
         }
-        let (mut port, tuning) = (choice.choose(&ports)?.clone(), choice.tuning);
+        let best: Vec<Port> = choice.best(&ports)?.into_iter().cloned().collect();
+        Ok(best.into_iter().map(move |port| {
+            let place = handles.iter().position(|handle| handle.name == port.device);
+            let handle = handles.remove(place.expect("the port came from one of the devices"));
+            Self::new(handle, port, choice)
+        }))
+    }
+
+    fn new(handle: Handle, mut port: Port, choice: &Choice) -> Result<Arc<Self>, Error> {
+        let (library, tuning) = (handle.library, choice.tuning);
         tuning.fit(&port)?;
         port.mtu = tuning.mtu.unwrap_or(port.mtu);
-        let handle = handles.into_iter().find(|handle| handle.name == port.device);
-        let handle = handle.expect("the port came from one of the devices");
         if handle.limits.max_srq == 0 {
             let name = &handle.name;
             return Err(Error::NoPath(format!("{name} has no shared receive queues; use TCP")));
@@ -190,6 +213,16 @@ mod tests {
         let mut ports = ports();
         (ports[1].speed_mbps, ports[3].speed_mbps) = (400_000, 200_000);
         assert_eq!(Choice::default().choose(&ports).unwrap().device, "second");
+    }
+
+    #[test]
+    fn only_equals_of_the_best_are_used_beside_it() {
+        let mut ports = ports();
+        let best = |ports: &[Port]| Choice::default().best(ports).unwrap().len();
+        ports.push(Port { number: 2, ..ports[3].clone() });
+        assert_eq!(best(&ports), 2);
+        ports[2].speed_mbps = 1000;
+        assert_eq!(best(&ports), 1);
     }
 
     #[test]

@@ -72,9 +72,10 @@ impl Context {
         placement: Option<Arc<Placement>>,
     ) -> Result<Self> {
         let (shared, node) = (endpoint.shared(), weftline_topology::current_node());
-        let (wires, queues) = Wires::open(shared, node)?;
+        let device = endpoint.device_for(index, node, placement.as_deref())?;
+        let (wires, queues) = Wires::open(shared, node, device)?;
         let protocol = Protocol::new(shared, index as u16);
-        shared.commands.send(Command::Opened { context: index as u16, queues, node });
+        shared.commands.send(Command::Opened { context: index as u16, queues, node, device });
         Ok(Self {
             waiting: shared.settings.waiting,
             bed: None,
@@ -109,7 +110,7 @@ impl Context {
     }
 
     /// Makes `count` zeroed buffers of `len` bytes, on this context's node and registered with the
-    /// NIC. Every context of the endpoint can use them at full speed.
+    /// NIC. Every context of the endpoint can use them, at full speed if it is on the same NIC.
     pub fn pool(&self, count: usize, len: usize) -> Result<Pool> {
         // Only long messages are read from where they are.
         let sharing =

@@ -1,14 +1,26 @@
-//! Passes on what happens to the RDMA device.
+//! Passes on what happens to an RDMA device, to the contexts that are on it.
 
-use weftline_verbs::DeviceEvent;
+use std::sync::Arc;
+
+use weftline_verbs::{Device, DeviceEvent};
 
 use super::{ContextState, Control, Network};
 use crate::Event;
 use crate::mailbox::{MAX_UNREAD, Mail};
 
 impl<N: Network> Control<N> {
+    /// The device of a context that has opened.
+    pub(super) fn device_of(&self, context: u16) -> Result<Arc<Device>, String> {
+        self.shared.device(self.seats[usize::from(context)].expect("the context has opened"))
+    }
+
     pub(super) fn read_device_events(&mut self) {
-        let Ok(opened) = self.shared.device.clone() else { return };
+        for (index, device) in (0..).zip(self.shared.devices.clone().unwrap_or_default()) {
+            self.read_events_of(index, &device);
+        }
+    }
+
+    fn read_events_of(&mut self, index: u8, opened: &Device) {
         let all_news = opened.read_events();
         // One may have been about a queue pair, which its context must look into.
         self.shared.desks.iter().for_each(|desk| desk.alarm.ring());
@@ -17,7 +29,8 @@ impl<N: Network> Control<N> {
             // A driver may report one change of its port several times.
             let is_up = news == DeviceEvent::PortUp;
             let of_port = is_up || news == DeviceEvent::PortDown;
-            if of_port && std::mem::replace(&mut self.port_is_up, is_up) == is_up {
+            let was_up = &mut self.port_is_up[usize::from(index)];
+            if of_port && std::mem::replace(was_up, is_up) == is_up {
                 continue;
             }
             let device = opened.port().device.clone();
@@ -32,7 +45,8 @@ impl<N: Network> Control<N> {
                 DeviceEvent::PortUp => tracing::info!("{event}"),
                 _ => tracing::warn!("{event}"),
             }
-            for (state, desk) in self.contexts.iter().zip(&self.shared.desks) {
+            let contexts = self.contexts.iter().zip(&self.shared.desks).zip(&self.seats);
+            for ((state, desk), _) in contexts.filter(|it| *it.1 == Some(index)) {
                 if matches!(state, ContextState::Open(_)) && desk.mail.len() < MAX_UNREAD {
                     desk.deliver(Mail::Device(event.clone()));
                 }

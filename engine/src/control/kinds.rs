@@ -95,9 +95,10 @@ impl<N: Network> Control<N> {
             let port = port.map_err(Reason::new);
             self.say(incarnation, &Message::Datagrams { ticket: peer_ticket, port });
         }
+        let device = self.device_of(context);
         let setup = self.link(ticket).setup();
         setup.ours.as_mut().expect("it has offered").verbs.told = told.clone();
-        match (told, setup.their_port.clone(), &self.shared.device) {
+        match (told, setup.their_port.clone(), &device) {
             (Some(Err(reason)), ..) => neither(reason),
             (_, Some(Err(reason)), _) => neither(on_the_peer(reason)),
             (_, Some(Ok(port)), Ok(device)) => {
@@ -112,14 +113,13 @@ impl<N: Network> Control<N> {
 
     /// The context's UD queue pair, which is made and handed to it if it has none.
     fn open_ud(&mut self, context: u16, route: &Route) -> Result<UdOffer, String> {
+        let (device, contexts) = (self.device_of(context)?, self.shared.settings.context_count());
         let ContextState::Open(open) = &mut self.contexts[usize::from(context)] else {
             return Err(super::links::CONTEXT_CLOSED.to_owned());
         };
         if let Some(name) = open.ud {
             return Ok(name.offer(route));
         }
-        let (device, contexts) =
-            (self.shared.device.clone()?, self.shared.settings.context_count());
         let ud = Ud::open(&device, open.node, contexts).map_err(|error| error.to_string())?;
         let name = *open.ud.insert(ud.name());
         self.tell(context, Mail::Datagrams(Box::new(ud)));

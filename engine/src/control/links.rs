@@ -225,7 +225,7 @@ impl<N: Network> Control<N> {
         let closing = self.shared.desks[usize::from(local)].closing.load(Ordering::Acquire);
         let (session, broken) = (self.session(incarnation), !(orderly || closing));
         let (identity, tickets) = (session.known.identity, session.take_links((local, remote)));
-        session.choice.stale |= opened || matches!(session.choice.verbs, Some(Err(_)));
+        session.choice.stale |= opened || session.choice.has_failure();
         session.wrecks.retain(|&(ends, _)| ends != (local, remote));
         if broken && opened {
             session.wrecks.push(((local, remote), ticket));

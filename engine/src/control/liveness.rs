@@ -86,7 +86,7 @@ impl<N: Network> Control<N> {
                     self.say(incarnation, &beat);
                 }
                 self.schedule(incarnation);
-                self.time_unanswered_probe(incarnation);
+                self.time_unanswered_probes(incarnation);
             }
         }
     }

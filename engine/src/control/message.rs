@@ -3,6 +3,7 @@
 use serde::{Deserialize, Deserializer, Serialize};
 use weftline_verbs::{Offer, Paths, UdOffer};
 
+use super::probes::Pair;
 use crate::lazy::Lazy;
 use crate::mailbox::Ticket;
 use crate::terms::Terms;
@@ -60,6 +61,15 @@ pub(super) struct Introduction {
     pub(super) lightest: u16,
 }
 
+/// What an endpoint has of verbs.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct VerbsOffer {
+    /// One for each device. With no device, there is one that says why.
+    pub(super) ports: Vec<Result<Paths, Reason>>,
+    /// If there are several, the device of each context that has one yet.
+    pub(super) seats: Vec<Option<u8>>,
+}
+
 /// One end's part of a link.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct LinkOffer {
@@ -77,7 +87,8 @@ pub(super) struct LinkOffer {
     pub(super) ring: Result<weftline_shm::Offer, Reason>,
 }
 
-/// A `ticket` is the receiver's. New messages go at the end: a variant's place is its number.
+/// A `ticket` is the receiver's, and a `Pair` has the receiver's device first.
+/// New messages go at the end: a variant's place is its number.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) enum Message {
     Hello {
@@ -112,13 +123,13 @@ pub(super) enum Message {
         /// The sender numbers its sessions.
         session: u32,
         round: u32,
-        verbs: Result<Paths, Reason>,
+        verbs: VerbsOffer,
         tcp: Result<(), Reason>,
         shm: Result<weftline_shm::CardOffer, Reason>,
     },
-    Probe(Offer),
-    ProbeConnected,
-    ProbeResult(Result<(), Reason>),
+    Probe(Pair, Offer),
+    ProbeConnected(Pair),
+    ProbeResult(Pair, Result<(), Reason>),
     Link(LinkOffer),
     /// This end can receive on the link, or has taken over its bulk socket.
     Ready {
@@ -154,6 +165,11 @@ pub(super) enum Message {
     },
     /// Whether the sender could map the receiver's memory, where both have offered it on one host.
     Mapped(Result<(), Reason>),
+    /// One of the sender's contexts has opened, on one of its several devices.
+    Seated {
+        context: u16,
+        device: u8,
+    },
 }
 
 impl Message {
@@ -241,7 +257,7 @@ mod tests {
         #![proptest_config(ProptestConfig { cases: 5000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
         #[test]
-        fn a_whole_message_is_read_or_refused(kind in 0..20_u8, body in prop::collection::vec(any::<u8>(), 0..100)) {
+        fn a_whole_message_is_read_or_refused(kind in 0..21_u8, body in prop::collection::vec(any::<u8>(), 0..100)) {
             let bytes = [preamble(), vec![body.len() as u8 + 1, 0, kind], body].concat();
             prop_assert!(!matches!(read(&bytes), Ok(None)));
         }

@@ -16,6 +16,7 @@ mod liveness;
 mod message;
 mod offers;
 mod pacer;
+mod probes;
 mod session;
 mod sharing;
 #[cfg(feature = "sim")]
@@ -36,6 +37,7 @@ pub(crate) use simulated::SimulatedControl;
 pub(crate) use thread::ControlThread;
 
 use crate::Peer;
+use crate::devices::MAX_DEVICES;
 use crate::endpoint::Shared;
 use crate::mailbox::{Command, Mail, Stream, Ticket};
 use message::{Message, Reader};
@@ -107,11 +109,14 @@ struct Control<N> {
     spread: spread::Spread,
     /// When to look at each session next.
     pulses: BTreeSet<(liveness::Nanos, u64)>,
-    probe_turns: Pacer<u64>,
-    /// The sessions whose probe is in flight.
-    probing: BTreeSet<u64>,
-    /// What the contexts last heard of the RDMA port, which was up when the endpoint opened.
-    port_is_up: bool,
+    trials: BTreeMap<probes::Key, probes::Trial>,
+    probe_turns: Pacer<probes::Key>,
+    /// The trials whose probe is in flight.
+    probing: BTreeSet<probes::Key>,
+    /// The device of each context, once it has opened. The background context's is always the first.
+    seats: Vec<Option<u8>>,
+    /// What the contexts last heard of each RDMA port, which was up when the endpoint opened.
+    port_is_up: [bool; MAX_DEVICES],
     links: BTreeMap<Ticket, links::Link>,
     /// The links that wait for their turn to be set up.
     setting_up: [VecDeque<Ticket>; 2],
@@ -124,6 +129,7 @@ impl<N: Network> Control<N> {
         Self {
             contexts: shared.desks.iter().map(|_| ContextState::Unopened).collect(),
             spread: spread::Spread::new(shared.settings.rx_contexts),
+            seats: [vec![None; shared.settings.context_count()], vec![Some(0)]].concat(),
             shared,
             network,
             now: Duration::ZERO,
@@ -136,9 +142,10 @@ impl<N: Network> Control<N> {
             sessions: BTreeMap::new(),
             last_session: 0,
             pulses: BTreeSet::new(),
+            trials: BTreeMap::new(),
             probe_turns: Pacer::new(),
             probing: BTreeSet::new(),
-            port_is_up: true,
+            port_is_up: [true; MAX_DEVICES],
             links: BTreeMap::new(),
             setting_up: Default::default(),
             link_deadlines: BTreeSet::new(),
@@ -176,7 +183,8 @@ impl<N: Network> Control<N> {
 
     fn on_command(&mut self, command: Command) {
         match command {
-            Command::Opened { context, queues, node } => {
+            Command::Opened { context, queues, node, device } => {
+                self.seat(context, device);
                 let open = kinds::OpenContext::new(queues, node);
                 self.contexts[usize::from(context)] = ContextState::Open(open);
                 self.advance_links(|link| link.local == context);

@@ -26,27 +26,20 @@ impl<N: Network> Control<N> {
         if self.choose_again(incarnation) {
             return Ok(());
         }
-        let (session, index) = (&self.sessions[&incarnation], usize::from(local));
-        let (route, tcp) =
-            match (&session.choice.verbs, session.choice.heard, &self.contexts[index]) {
-                (.., ContextState::Closed) => return Err(CONTEXT_CLOSED.to_owned()),
-                // Its windows' keys exist only once it is open, so this key is stale.
-                (.., ContextState::Unopened) if index == self.shared.settings.context_count() => {
-                    return Err(
-                        "there is no background context, so the window's key is stale".to_owned()
-                    );
-                }
-                (Some(route), true, ContextState::Open(_)) => {
-                    let tcp = session
-                        .choice
-                        .obstacles
-                        .as_ref()
-                        .and_then(|it| it.tcp.clone())
-                        .map_or(Ok(()), Err);
-                    (route.clone().map_err(String::from), self.shared.tcp.clone().and(tcp))
-                }
-                _ => return Ok(()),
-            };
+        let index = usize::from(local);
+        match self.contexts[index] {
+            ContextState::Closed => return Err(CONTEXT_CLOSED.to_owned()),
+            // Its windows' keys exist only once it is open, so this key is stale.
+            ContextState::Unopened if index == self.shared.settings.context_count() => {
+                return Err("there is no background context, so the window's key is stale".into());
+            }
+            ContextState::Unopened => return Ok(()),
+            ContextState::Open(_) => {}
+        }
+        let Some(route) = self.route(incarnation, local, remote) else { return Ok(()) };
+        let session = &self.sessions[&incarnation];
+        let no_tcp = session.choice.obstacles.as_ref().and_then(|it| it.tcp.clone());
+        let tcp = self.shared.tcp.clone().and(no_tcp.map_or(Ok(()), Err));
         let desk = &self.shared.desks[index];
         if desk.mail.len() > MAX_UNREAD {
             return Err("the context has not polled for a long time".to_owned());
@@ -90,6 +83,7 @@ impl<N: Network> Control<N> {
         }
         let Some(verdict) = self.choose_kind(ticket)? else { return Ok(()) };
         let rings = self.connect_rings(ticket)?;
+        let opened = self.device_of(self.links[&ticket].local);
         let link = self.links.get_mut(&ticket).expect("it is being set up");
         let Some(Setup { ours: Some(ours), theirs: Some(theirs), info, nic_atomics, .. }) =
             link.setup.as_deref_mut()
@@ -113,7 +107,7 @@ impl<N: Network> Control<N> {
         });
         let no_shm = rings.as_ref().err().cloned().flatten();
         info.passed_over.extend(no_shm.clone().map(|reason| (Transport::Shm, reason)));
-        let connection = match (verdict, &ours.tcp, &self.shared.device) {
+        let connection = match (verdict, &ours.tcp, &opened) {
             _ if rings.is_ok() => {
                 info.transport = Transport::Shm;
                 rings.ok()
@@ -142,7 +136,7 @@ impl<N: Network> Control<N> {
             }
         };
         if session.choice.logged.replace(info.transport) != Some(info.transport) {
-            log_choice(&session.known.name, info, self.shared.device.is_ok());
+            log_choice(&session.known.name, info, opened.is_ok());
         }
         link.dials =
             connection.is_none() && ours.can_dial && (!theirs.can_dial || ticket < theirs.ticket);

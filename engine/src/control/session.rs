@@ -232,9 +232,10 @@ impl<N: Network> Control<N> {
                 self.on_transports(incarnation, round, verbs, tcp, shm)?
             }
             Message::Mapped(result) => self.on_mapped(incarnation, result),
-            Message::Probe(offer) => self.on_probe(incarnation, &offer),
-            Message::ProbeConnected => self.on_probe_connected(incarnation),
-            Message::ProbeResult(result) => self.on_probe_result(incarnation, result),
+            Message::Seated { context, device } => self.on_seated(incarnation, context, device),
+            Message::Probe(pair, offer) => self.on_probe((incarnation, pair), &offer),
+            Message::ProbeConnected(pair) => self.on_probe_connected((incarnation, pair)),
+            Message::ProbeResult(pair, result) => self.on_probe_result((incarnation, pair), result),
             Message::Link(offer) => self.on_offer(incarnation, offer)?,
             Message::Datagrams { ticket, port } => self.on_datagrams(incarnation, ticket, port),
             Message::Ready { ticket, bulk } => self.on_ready(incarnation, ticket, bulk),
@@ -264,7 +265,7 @@ impl<N: Network> Control<N> {
     /// Closes a session's connections and forgets its links.
     fn take_session(&mut self, incarnation: u64) -> Option<Box<Session>> {
         let session = self.sessions.remove(&incarnation)?;
-        self.end_probe(incarnation);
+        self.end_probes(incarnation);
         self.spread.remove(session.share);
         self.pulses.remove(&(session.pulse.due(), incarnation));
         for &id in &session.conns {

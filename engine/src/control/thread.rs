@@ -47,7 +47,7 @@ impl ControlThread {
             let shared = Arc::new(share(commands.clone()));
             let mut listener = mio::net::TcpListener::from_std(listener);
             poll.registry().register(&mut listener, LISTENER, Interest::READABLE)?;
-            if let Ok(device) = &shared.device {
+            for device in shared.devices.iter().flatten() {
                 poll.registry().register(
                     &mut SourceFd(&device.event_descriptor()),
                     DEVICE,

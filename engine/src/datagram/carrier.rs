@@ -2,13 +2,14 @@
 
 use std::net::SocketAddr;
 
+use weftline_topology::Topology;
 use weftline_uring::Udp;
 use weftline_verbs::RawUd;
 
 use super::address::{DatagramAddress, Place};
 use crate::endpoint::open_transports;
 use crate::platform::Platform;
-use crate::{Builder, Error, ErrorKind, IoInfo, Result, Transport, host};
+use crate::{Builder, Error, ErrorKind, IoInfo, Result, Transport, devices, host};
 
 /// That of perftest and of rdma-core's examples, so that their datagrams and ours can meet.
 const Q_KEY: u32 = 0x1111_1111;
@@ -56,9 +57,13 @@ pub(super) fn open(settings: &mut Builder) -> Result<Opened> {
             "shared memory carries no datagrams; allow verbs or TCP",
         ));
     }
-    let (device, sockets, _) = open_transports(settings, &Platform::Real)?;
+    let (devices, sockets, _) = open_transports(settings, &Platform::Real)?;
     let (node, choice) = (weftline_topology::current_node(), &settings.verbs);
     let named = choice.device.is_some() || choice.port.is_some() || choice.gid_index.is_some();
+    let device = devices.map(|mut all| {
+        let topology = (all.len() > 1).then(Topology::discover).and_then(Result::ok);
+        all.remove(topology.map_or(0, |it| devices::choose(&all, &it, node, std::iter::empty())))
+    });
     let port =
         device.and_then(|it| RawUd::open(&it, node, Q_KEY, near).map_err(|it| it.to_string()));
     match port {
