@@ -261,7 +261,7 @@ mod several_nics {
                     all.finish(from, read);
                     assert_bytes(&contents(&local), &pattern(from, LONG));
                 }
-                let options = || WindowOptions::new(Rights::ALL).domain(AtomicDomain::Nic);
+                let options = || WindowOptions::new(Rights::ALL).atomics(AtomicDomain::Nic);
                 let _window = all[2].window(&memory, options()).unwrap();
                 assert_names(
                     &all[3].window(&memory, options()).unwrap_err(),
@@ -279,7 +279,7 @@ mod several_nics {
                 assert_works(all, 1, 3, b);
                 network.set_active(0, false);
                 let event = all.until_some("it hears of its port", |all| all[0].take_event());
-                assert_eq!(event, Event::PortDown { device: "strict0".into() });
+                assert_names(&event, &["strict0 is down"]);
                 let link = assert_works(all, 0, 2, b);
                 assert_names(&link.passed_over[0].1, &["strict0 port 1 is down"]);
                 for to in [2, 3] {
