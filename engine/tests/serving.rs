@@ -16,6 +16,7 @@ suite! {
         a_full_rx_queue_holds_messages_back_from_a_receive_of_many,
         a_receive_of_many_refuses_a_source_and_an_overlap,
         an_inserted_peer_does_not_join,
+        a_flush_still_reports_the_losses_of_clients_that_are_long_gone,
         a_sender_without_credit_counts_its_stalls,
     ],
 }
@@ -54,6 +55,29 @@ fn a_client_joins_once_is_answered_and_is_forgotten(fabric: Fabric) {
     all.until("it is lost", |all| events(&mut all[0]).iter().any(is_lost));
     assert_names(&server.remove(joined).unwrap_err(), &["not in this endpoint's"]);
     assert!(all[0].report().links.is_empty());
+}
+
+fn a_flush_still_reports_the_losses_of_clients_that_are_long_gone(fabric: Fabric) {
+    let mut all = vec![open_one(fabric.builder(B))];
+    let clients = [(); 12].map(|()| {
+        all.push(open_one(fabric.builder(A)));
+        let address = all[1].endpoint().address();
+        let client = all[0].endpoint().insert(&address).unwrap();
+        all.link_up(0, client).unwrap();
+        all[0].inject(client, &[]).post().unwrap();
+        all[0].endpoint().remove(client).unwrap();
+        all[0].until("it is lost", |it| matches!(it.take_event(), Some(Event::PeerLost { .. })));
+        all.pop();
+        client
+    });
+    let server = &mut all[0];
+    let stranger = server.endpoint().insert(&server.endpoint().address()).unwrap();
+    let peers = [Some(stranger), Some(clients[0]), Some(clients[11]), None, None];
+    let failures = peers.map(|peer| {
+        let flush = if let Some(peer) = peer { server.flush(peer) } else { server.flush_all() };
+        server.outcome(0, flush.unwrap()).result.is_err()
+    });
+    assert_eq!(failures, [false, true, true, true, false]);
 }
 
 fn an_inserted_peer_does_not_join(fabric: Fabric) {

@@ -31,8 +31,6 @@ pub struct Operation {
 
 enum Stage {
     Slot(u32),
-    /// It ended as it was posted.
-    Done(Completion),
     Refused(Error),
     Taken,
 }
@@ -40,10 +38,7 @@ enum Stage {
 impl Operation {
     #[inline]
     pub(super) fn claim(context: &AsyncContext, request: Request) -> Self {
-        let stage = context.enter(|state| match state.take_at_once(request) {
-            Some(done) => Stage::Done(done),
-            None => state.claim(request).map_or_else(Stage::Refused, Stage::Slot),
-        });
+        let stage = context.enter(|it| it.claim(request)).map_or_else(Stage::Refused, Stage::Slot);
         Self { context: context.clone(), request, stage }
     }
 
@@ -57,10 +52,6 @@ impl Operation {
         let stage = std::mem::replace(&mut self.stage, Stage::Taken);
         let _sleeper = self.context.enter(|state| match stage {
             Stage::Slot(slot) => state.abandon(self.request, slot),
-            Stage::Done(done) => {
-                state.orphan(done);
-                None
-            }
             Stage::Refused(_) | Stage::Taken => None,
         });
     }
@@ -86,7 +77,6 @@ impl Future for Operation {
             return Poll::Ready(Ok(done));
         }
         Poll::Ready(match std::mem::replace(&mut this.stage, Stage::Taken) {
-            Stage::Done(done) => Ok(done),
             Stage::Refused(error) => Err(error),
             _ => Err(Error::invalid("the operation's completion was taken already")),
         })

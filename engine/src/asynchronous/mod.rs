@@ -103,6 +103,9 @@ impl AsyncContext {
         post: impl FnMut(&mut Context) -> Result<Request, E>,
     ) -> Result<Completion> {
         let request = self.retry(post).await?;
+        if let Some(done) = self.0.state.borrow_mut().take_at_once(request) {
+            return Ok(done);
+        }
         self.wait(request).await
     }
 
@@ -125,6 +128,9 @@ impl AsyncContext {
             }
             watch.next(Interest::Change).await;
         };
+        if let Some(done) = self.0.state.borrow_mut().take_at_once(request) {
+            return Ok(done);
+        }
         self.wait(request).await.map_err(|error| Refused { error, buffer: None })
     }
 

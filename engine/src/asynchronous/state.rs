@@ -113,7 +113,7 @@ impl State {
     }
 
     /// The completion of an operation that ended as it was posted.
-    #[inline]
+    #[inline(always)]
     pub(super) fn take_at_once(&mut self, request: Request) -> Option<Completion> {
         match self.context.ready() {
             1..=FEW if !self.is_claimed(request) => self.context.take_request(request),

@@ -94,6 +94,10 @@ impl Protocol {
             .ok_or_else(|| Error::new(gone, format!("{peer} has left, or was removed")))
     }
 
+    pub(super) fn is_forgotten(&self, peer: Peer) -> bool {
+        !self.routes.contains_key(&peer) && lock(&self.shared.peers).get(peer).is_none()
+    }
+
     /// A handle of ours, and its identity as far as that is known.
     pub(super) fn names_of(&self, peer: Peer) -> Result<[Peer; 2]> {
         self.check_owner(peer)?;

@@ -16,6 +16,8 @@ use crate::{Completion, Error, ErrorKind, Kind, Peer, Request, Result};
 
 /// Past this many peers with an unreported loss, the next flush reports it whatever its peer.
 const MOST_UNREPORTED: usize = 1024;
+/// How many of those may be peers that have been forgotten. A server that never flushes keeps no more.
+const MOST_DEPARTED: usize = 8;
 
 /// A point in a link's history.
 #[derive(Clone, Copy, Default)]
@@ -94,6 +96,16 @@ impl Protocol {
         Step::Taken
     }
 
+    /// Has one loss stand for those of all but the latest peers to be forgotten.
+    pub(super) fn fold_departed(&mut self) {
+        let is_gone =
+            |it: &(Option<Peer>, _)| it.0.is_some_and(|it| !self.routes.contains_key(&it));
+        if self.unreported.iter().filter(|it| is_gone(it)).count() > MOST_DEPARTED {
+            let oldest = self.unreported.iter().position(is_gone);
+            self.departed = oldest.map(|position| self.unreported.remove(position).1);
+        }
+    }
+
     pub(crate) fn flush(&mut self, wires: &mut Wires, peer: Option<Peer>) -> Result<Request> {
         self.tx.check_room()?;
         let names = peer.map(|peer| self.names_of(peer)).transpose()?;
@@ -103,6 +115,11 @@ impl Protocol {
             .extract_if(.., |(peer, _)| peer.is_none_or(covered))
             .last()
             .map(|(_, error)| error);
+        let departed = match peer {
+            None => self.departed.take(),
+            Some(peer) => self.departed.clone().filter(|_| self.is_forgotten(peer)),
+        };
+        let error = error.or(departed);
         self.tx.reserve();
         let serial = self.next_serial();
         let flush = self.flushes.insert(Flush { serial, born: self.stamp(), links: 1, error });

@@ -232,6 +232,7 @@ impl Protocol {
         route.wrecks.take();
         if route.forgotten {
             self.routes.remove(&peer);
+            self.fold_departed();
         }
         self.fail_receives_from(peer, self.serial(), &cause);
         if is_news {

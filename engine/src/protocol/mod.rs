@@ -122,6 +122,8 @@ pub(crate) struct Protocol {
     chosen: Vec<LinkId>,
     /// Losses for the next flush of a peer, or with none of any peer, to report.
     unreported: Vec<(Option<Peer>, Error)>,
+    /// One for the next flush of all peers, and for any flush of one that has been forgotten.
+    departed: Option<Error>,
     receives: Slab<receive::Receive>,
     held: Slab<receive::Held>,
     line: Fifo<line::Lined>,
@@ -176,6 +178,7 @@ impl Protocol {
             flushes: Slab::default(),
             chosen: Vec::new(),
             unreported: Vec::new(),
+            departed: None,
             short_names: Slab::default(),
             event_links: VecDeque::new(),
             ops: Slab::default(),
