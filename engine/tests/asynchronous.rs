@@ -19,6 +19,7 @@ suite! {
         a_dropped_receive_is_cancelled_or_hands_its_message_on,
         a_dropped_send_goes_on_and_frees_its_buffer,
         a_claimed_completion_gets_past_a_flood_of_unclaimed_ones,
+        messages_of_dropped_receives_are_bounded,
         a_request_with_no_completion_to_come_is_an_error,
         waits_on_a_peer_end_when_it_goes,
         a_post_from_another_task_rouses_a_sleeping_driver,
@@ -210,6 +211,38 @@ fn a_claimed_completion_gets_past_a_flood_of_unclaimed_ones(fabric: Fabric) {
         for number in 0..FLOOD {
             assert_eq!(context.next_completion().await.data(), number.to_le_bytes());
         }
+    });
+}
+
+fn messages_of_dropped_receives_are_bounded(fabric: Fabric) {
+    const DEPTH: usize = 4;
+    const KEPT: usize = 1024 + DEPTH;
+    let (context, myself) = lone(fabric.builder(A).rx_depth(DEPTH));
+    let post = || context.with(|it| it.recv(TAG, vec![0; 8]).post());
+    drive(&context, async {
+        for number in 0..KEPT + DEPTH {
+            inject(&context, myself, TAG, &number.to_le_bytes()).await;
+        }
+        inject(&context, myself, Tag(2), b"last").await;
+        receive(&context, Tag(2), 8).await;
+        // Each is dropped only when the next has taken the place that it freed.
+        let (mut earlier, mut posted) = (None, 0);
+        while let Ok(request) = post() {
+            posted += 1;
+            assert!(posted <= KEPT + 2, "dropped receives pile up");
+            drop(earlier.take());
+            earlier = Some(context.wait(request));
+        }
+        drop(earlier);
+        assert!(posted >= KEPT && post().unwrap_err().is_full());
+        let mut heard = Vec::new();
+        for _ in 0..posted {
+            let done = context.next_completion().await;
+            heard.push(usize::from_le_bytes(done.data().try_into().unwrap()));
+        }
+        heard.sort_unstable();
+        assert_eq!(heard, Vec::from_iter(0..posted));
+        assert_eq!(receive(&context, TAG, 8).await.data(), posted.to_le_bytes());
     });
 }
 

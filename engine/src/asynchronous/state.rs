@@ -143,7 +143,7 @@ impl State {
     #[cold]
     fn claim_late(&mut self, request: Request) -> Result<u32> {
         let is_it = |done: &Completion| done.request == request && !done.kind.is_event();
-        let done = self.context.take_request(request).or_else(|| {
+        let done = self.take_claimed(request).or_else(|| {
             self.unclaimed.iter().position(is_it).and_then(|at| self.unclaimed.remove(at))
         });
         done.map(|done| self.slots.insert(Slot::Done(done))).ok_or_else(|| {
@@ -169,6 +169,20 @@ impl State {
     pub(super) fn orphan(&mut self, done: Completion) {
         if done.kind == Kind::Recv && done.source.is_some() {
             self.unclaimed.push_back(done);
+            self.spill();
+        }
+    }
+
+    /// Takes a completion out of turn. An orphan has the first call on the place that this frees.
+    fn take_claimed(&mut self, request: Request) -> Option<Completion> {
+        self.context.take_request(request).inspect(|_| self.spill())
+    }
+
+    /// Only orphans get past the bound. They go back to the context, and so hold back later receives.
+    fn spill(&mut self) {
+        while self.unclaimed.len() > MOST_UNCLAIMED && self.context.has_rx_room() {
+            let done = self.unclaimed.remove(MOST_UNCLAIMED).expect("there are more");
+            self.context.put_back_rx(done);
         }
     }
 
@@ -211,7 +225,7 @@ impl State {
         let ended: Vec<_> = self.claims.keys().copied().filter(ended).collect();
         let mut any = false;
         for request in ended {
-            if let Some(done) = self.context.take_request(request) {
+            if let Some(done) = self.take_claimed(request) {
                 self.route(done);
                 any = true;
             }

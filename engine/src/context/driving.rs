@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Context;
-use crate::{Error, ErrorKind, LinkInfo, Peer, Request, Result, Target};
+use crate::{Completion, Error, ErrorKind, LinkInfo, Peer, Request, Result, Target};
 
 impl Context {
     pub(crate) fn now(&self) -> Duration {
@@ -19,6 +19,15 @@ impl Context {
     #[inline]
     pub(crate) fn will_complete(&self, request: Request) -> bool {
         self.protocol.is_pending(request) && !self.protocol.is_silent(request)
+    }
+
+    pub(crate) fn has_rx_room(&self) -> bool {
+        self.protocol.rx.has_room()
+    }
+
+    /// Queues a receive's completion again. There must be room.
+    pub(crate) fn put_back_rx(&mut self, done: Completion) {
+        self.protocol.rx.put_back(done);
     }
 
     pub(crate) fn check_source(&mut self, peer: Peer) -> Result<()> {

@@ -64,7 +64,7 @@ impl Queue {
     }
 
     #[inline(always)]
-    pub(super) fn has_room(&self) -> bool {
+    pub(crate) fn has_room(&self) -> bool {
         self.free > 0
     }
 
@@ -87,6 +87,12 @@ impl Queue {
     #[inline(always)]
     pub(super) fn push(&mut self, completion: Completion) {
         self.completions.push(completion);
+    }
+
+    /// Gives a completion that was taken a place again. There must be room.
+    pub(crate) fn put_back(&mut self, completion: Completion) {
+        self.reserve();
+        self.push(completion);
     }
 
     #[inline]
