@@ -9,6 +9,7 @@ use std::cell::Cell;
 use std::os::unix::process::ExitStatusExt;
 
 use harness::*;
+use weftline::asynchronous::AsyncContext;
 
 suite! {
     real_fabrics: [
@@ -24,6 +25,9 @@ suite! {
         fences_and_flushes_allocate_nothing,
         counted_sends_allocate_nothing_at_any_level,
         being_told_full_allocates_nothing,
+        a_receive_of_many_allocates_nothing,
+        scoped_messages_allocate_nothing,
+        futures_allocate_nothing,
     ],
     without_epoll: [an_idle_poll_makes_no_system_call],
 }
@@ -153,23 +157,28 @@ impl Traffic {
 
     #[track_caller]
     fn assert_steady(mut self, fabric: Fabric, mut round: impl FnMut(&mut Self)) {
-        let (cold, rounds) = (ALLOCATIONS.get(), fabric.scale(100, 12));
-        assert!(cold > 0, "the allocator counts");
-        (0..rounds).for_each(|_| round(&mut self));
-        // How deep a queue gets depends on timing, so one may reach its high-water mark late, but not again
-        // and again.
-        let is_steady = (0..3).any(|_| {
-            let warm = ALLOCATIONS.get();
-            IS_WARM.set(true);
-            // One round that allocates is enough, and keeps the report short.
-            for _ in (0..2 * rounds).take_while(|_| ALLOCATIONS.get() == warm) {
-                round(&mut self);
-            }
-            IS_WARM.set(false);
-            ALLOCATIONS.get() == warm
-        });
-        assert!(is_steady, "three stretches of {} rounds each allocated", 2 * rounds);
+        assert_steady(fabric, || round(&mut self));
     }
+}
+
+#[track_caller]
+fn assert_steady(fabric: Fabric, mut round: impl FnMut()) {
+    let (cold, rounds) = (ALLOCATIONS.get(), fabric.scale(100, 12));
+    assert!(cold > 0, "the allocator counts");
+    (0..rounds).for_each(|_| round());
+    // How deep a queue gets depends on timing, so one may reach its high-water mark late, but not again
+    // and again.
+    let is_steady = (0..3).any(|_| {
+        let warm = ALLOCATIONS.get();
+        IS_WARM.set(true);
+        // One round that allocates is enough, and keeps the report short.
+        for _ in (0..2 * rounds).take_while(|_| ALLOCATIONS.get() == warm) {
+            round();
+        }
+        IS_WARM.set(false);
+        ALLOCATIONS.get() == warm
+    });
+    assert!(is_steady, "three stretches of {} rounds each allocated", 2 * rounds);
 }
 
 fn expected_messages_allocate_nothing(fabric: Fabric) {
@@ -369,6 +378,68 @@ fn being_told_full_allocates_nothing(fabric: Fabric) {
         traffic.finish(B, receives, 8);
         traffic.finish(A, sends, 8);
     });
+}
+
+fn a_receive_of_many_allocates_nothing(fabric: Fabric) {
+    let mut traffic = Traffic::new(Pair::new(fabric));
+    // It is too small for a burst, so some messages wait for it.
+    let pool = traffic.pair.b.pool(BURST / 2, ANNOUNCED).unwrap();
+    traffic.pair.b.recv_many(Filter::any_tag(), &pool).post().unwrap();
+    traffic.assert_steady(fabric, |traffic| {
+        for len in [8, 1000, ANNOUNCED] {
+            let sends = traffic.tags().map(|tag| traffic.send(tag, len));
+            for _ in sends {
+                let done = traffic.pair.until_some("a message comes", |pair| pair.b.take_rx());
+                assert_eq!(done.ok().unwrap().len, len);
+            }
+            traffic.finish(A, sends, len);
+        }
+    });
+}
+
+fn scoped_messages_allocate_nothing(fabric: Fabric) {
+    let mut context = open_one(fabric.builder(A));
+    let myself = context.endpoint().insert(&context.endpoint().address()).unwrap();
+    assert_steady(fabric, || {
+        let (question, mut answer) = ([7; 100], [0; 100]);
+        let ended = context.scope(|scope| {
+            let receive = scope.recv(Tag(1), &mut answer).post()?;
+            scope.send(myself, &question).tag(Tag(1)).silent().post()?;
+            scope.wait(receive, PATIENCE)?.ok()
+        });
+        ended.unwrap();
+        assert_eq!(answer, question);
+    });
+}
+
+fn futures_allocate_nothing(fabric: Fabric) {
+    for waiting in [Waiting::Spin, Waiting::Sleep] {
+        let context = open_one(fabric.builder(A).waiting(waiting).tx_depth(1));
+        let myself = context.endpoint().insert(&context.endpoint().address()).unwrap();
+        let (pool, counter) = (context.pool(4, 1000).unwrap(), Counter::new());
+        let (context, buffer) = (AsyncContext::new(context), || pool.take().unwrap());
+        context.with(|it| it.recv_many(Tag(2), &pool).post()).unwrap();
+        let round = async || -> Result<()> {
+            let receive = context.wait(context.with(|it| it.recv(Tag(1), buffer()).post())?);
+            let send = |it: &mut Context, buffer| it.send(myself, buffer).tag(Tag(1)).post();
+            context.post_with(buffer(), send).await?.ok()?;
+            assert_eq!(receive.await?.ok()?.len, 1000);
+            // The second finds the context full.
+            for _ in 0..2 {
+                let send = |it: &mut Context| {
+                    it.send(myself, buffer()).tag(Tag(2)).silent().count(&counter).post()
+                };
+                context.retry(send).await?;
+            }
+            context.wait_counter(&counter, 2).await?;
+            for _ in 0..counter.reset() {
+                assert_eq!(context.next_completion().await.ok()?.len, 1000);
+            }
+            drop(context.wait(context.with(|it| it.recv(Tag(3), buffer()).post())?));
+            context.post(|it| it.flush(myself)).await?.ok().map(drop)
+        };
+        assert_steady(fabric, || context.block_on(round()).unwrap());
+    }
 }
 
 fn an_idle_poll_makes_no_system_call(fabric: Fabric) {

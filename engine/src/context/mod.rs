@@ -60,6 +60,8 @@ pub struct Context {
     pub(crate) waiting: Waiting,
     /// Made when it first sleeps.
     bed: Option<Box<Bed>>,
+    /// Kept so that the end of a scope allocates nothing.
+    borrowers: Vec<Request>,
     /// Which queue `take` tries first.
     rx_first: bool,
     not_send: PhantomData<*const ()>,
@@ -79,6 +81,7 @@ impl Context {
         Ok(Self {
             waiting: shared.settings.waiting,
             bed: None,
+            borrowers: Vec::new(),
             wires,
             protocol,
             endpoint,

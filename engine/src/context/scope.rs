@@ -64,11 +64,17 @@ impl Context {
 
     /// Returns only when no operation holds a borrowed slice.
     fn reclaim(&mut self) -> Result<()> {
-        let mut left = self.protocol.borrowers(&self.wires);
+        let mut left = std::mem::take(&mut self.borrowers);
+        left.clear();
+        left.extend(self.protocol.borrowers(&self.wires));
         left.retain(|&request| !self.protocol.cancel(request));
-        if left.is_empty() {
-            return Ok(());
-        }
+        let result = if left.is_empty() { Ok(()) } else { self.outwait(&mut left) };
+        self.borrowers = left;
+        result
+    }
+
+    /// Gives these operations the timeout to end, and then ends whichever still hold a slice.
+    fn outwait(&mut self, left: &mut Vec<Request>) -> Result<()> {
         let timeout = self.endpoint.shared().settings.timeout;
         if !self.wires.platform.is_dead() {
             let _ = self.poll_until(timeout, |context| {
@@ -77,7 +83,7 @@ impl Context {
             });
         }
         let mut result = Ok(());
-        while let Some(&request) = self.protocol.borrowers(&self.wires).first() {
+        while let Some(request) = self.first_borrower() {
             result = result.and_then(|()| {
                 let why = self.protocol.explain(request);
                 let text = format!("a scope cut a link {timeout:?} after its end, since {why}");
@@ -90,6 +96,10 @@ impl Context {
             }
         }
         result
+    }
+
+    fn first_borrower(&self) -> Option<Request> {
+        self.protocol.borrowers(&self.wires).next()
     }
 }
 
