@@ -120,5 +120,7 @@ const _: () = {
     const fn shared<T: Send + Sync + Unpin>() {}
     shared::<(Address, Builder, Endpoint, Token, Monitor, Waker, Stop, Threads<()>)>();
     shared::<(Buffer, SharedBuffer, Pool, Memory, Window, Counter)>();
+    shared::<(Payload, Destination, Gather, Scatter)>();
+    shared::<(asynchronous::Handle, asynchronous::Submitted)>();
     shared::<(Completion, Error, Refused, Event, Report)>();
 };

@@ -164,6 +164,13 @@ impl AsRef<[u8]> for Buffer {
     }
 }
 
+impl AsMut<[u8]> for Buffer {
+    #[inline]
+    fn as_mut(&mut self) -> &mut [u8] {
+        self
+    }
+}
+
 impl Deref for Buffer {
     type Target = [u8];
 
@@ -236,6 +243,13 @@ impl SharedBuffer {
 impl fmt::Debug for SharedBuffer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("SharedBuffer").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+impl AsRef<[u8]> for SharedBuffer {
+    #[inline]
+    fn as_ref(&self) -> &[u8] {
+        self
     }
 }
 

@@ -166,16 +166,19 @@ impl Simulation {
     }
 
     /// Checks that a context has lost track of no credit, queue place or operation.
+    #[doc(hidden)]
     pub fn audit(&self, context: &Context) -> Result<(), String> {
         context.audit()
     }
 
     /// The rules of verbs that the engine has broken since the last call.
+    #[doc(hidden)]
     pub fn violations(&self) -> Vec<String> {
         self.0.world.nics.get().map(|nics| nics.take_violations()).unwrap_or_default()
     }
 
     /// The kinds of socket and verbs object that exist, with their numbers.
+    #[doc(hidden)]
     pub fn live_objects(&self) -> Vec<(&'static str, usize)> {
         let mut all = self.0.world.nics.get().map(|nics| nics.live_objects()).unwrap_or_default();
         let sockets = self.network().open_sockets() - lock(&self.0.strangers).len();
