@@ -1,6 +1,6 @@
 //! Speaks to a stock perftest on the other host. `docs/perftest.md` is the manual.
 //!
-//! The two sides trade [`record`]s over a TCP [`line`], in the order of the [`script`]. One pinned
+//! The two sides trade [`record`]s over a TCP [`line`](mod@line), in the order of the [`script`]. One pinned
 //! thread drives its [`side`]'s bare queue pairs through [`trips`] or a [`stream`].
 
 mod line;
