@@ -331,7 +331,7 @@ impl fmt::Debug for Endpoint {
 /// The right to open one context. Send it to the thread that will use the context.
 #[derive(Debug)]
 pub struct Token {
-    endpoint: Endpoint,
+    pub(crate) endpoint: Endpoint,
     index: usize,
     opened: bool,
 }
@@ -345,7 +345,7 @@ impl Token {
     /// Opens the context on this thread, with its memory on the NUMA node where the thread is
     /// running. Pin the thread first, or use [`open_pinned`](Self::open_pinned).
     pub fn open(self) -> Result<Context> {
-        self.open_with(None)
+        self.open_with(None, None)
     }
 
     /// Pins this thread to the context's [core](Endpoint::cores), and then opens the context.
@@ -353,11 +353,16 @@ impl Token {
         let placement = Arc::clone(self.endpoint.placement()?);
         weftline_topology::pin_current_thread(placement.cpus()[self.index])
             .map_err(Error::resources)?;
-        self.open_with(Some(placement))
+        self.open_with(Some(placement), None)
     }
 
-    fn open_with(mut self, placement: Option<Arc<Placement>>) -> Result<Context> {
-        let context = Context::open(self.endpoint.clone(), self.index, placement)?;
+    /// `io` is in place of the setting.
+    pub(crate) fn open_with(
+        mut self,
+        placement: Option<Arc<Placement>>,
+        io: Option<Io>,
+    ) -> Result<Context> {
+        let context = Context::open(self.endpoint.clone(), self.index, placement, io)?;
         self.opened = true;
         Ok(context)
     }

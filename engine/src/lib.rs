@@ -46,6 +46,8 @@ mod lazy;
 mod mailbox;
 #[allow(unsafe_code)]
 mod memory;
+#[allow(unsafe_code)]
+mod movable;
 mod patience;
 mod peer;
 mod platform;
@@ -88,6 +90,7 @@ pub use memory::CudaMemory;
 pub use memory::{
     Buffer, Destination, DeviceMemory, Gather, Memory, Payload, Pool, Scatter, SharedBuffer,
 };
+pub use movable::Movable;
 pub use peer::{LinkInfo, LinkKind, Peer, Target, Transport};
 pub use ranges::Ranges;
 pub use report::{

@@ -92,6 +92,8 @@ pub struct WindowOptions {
     pub(crate) count_accesses: bool,
     pub(crate) user: u64,
     pub(crate) direct: bool,
+    pub(crate) number: Option<u64>,
+    pub(crate) unregistered: bool,
 }
 
 impl WindowOptions {
@@ -118,6 +120,8 @@ impl WindowOptions {
             count_accesses,
             user,
             direct: false,
+            number: None,
+            unregistered: false,
         }
     }
 
@@ -158,6 +162,18 @@ impl WindowOptions {
         Self { count_accesses: true, ..self }
     }
 
+    /// Gives it a key that peers can [work out](WindowKey::numbered), in place of a random one. So any admitted
+    /// peer can use it. The context's other windows must have other numbers, until their closes complete.
+    pub fn numbered(self, number: u64) -> Self {
+        Self { number: Some(number), ..self }
+    }
+
+    /// Keeps its memory from the NIC, so that none of it is locked. Its context then serves every access as it
+    /// polls, on verbs too. Its atomics must be the CPU's.
+    pub fn unregistered(self) -> Self {
+        Self { unregistered: true, ..self }
+    }
+
     /// A value of the caller's, returned in every completion about this window.
     pub fn user(self, user: u64) -> Self {
         Self { user, ..self }
@@ -179,6 +195,12 @@ pub struct WindowKey {
 }
 
 impl WindowKey {
+    /// The key of the window that rx context `context` has made with [that number](WindowOptions::numbered).
+    #[inline]
+    pub fn numbered(context: usize, number: u64) -> Self {
+        Self { secret: number, context: context.min(crate::MAX_CONTEXTS) as u16 }
+    }
+
     /// The serialised form.
     pub fn to_bytes(&self) -> Vec<u8> {
         [&[KEY_VERSION][..], &self.context.to_le_bytes(), &self.secret.to_le_bytes()].concat()

@@ -21,7 +21,7 @@ use crate::platform::Platform;
 use crate::protocol::{PlainMessage, Protocol, Purpose};
 use crate::slab::Slab;
 use crate::sleep::Bed;
-use crate::{Error, IoInfo, LinkKind, Payload, Result};
+use crate::{Error, Io, IoInfo, LinkKind, Payload, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Carrier {
@@ -178,11 +178,15 @@ pub(crate) struct Wires {
 
 impl Wires {
     /// Also returns the queues for the control thread, or the reason that there are none.
-    pub(crate) fn open(shared: &Shared, node: Option<usize>, device: u8) -> Result<(Self, Verbs)> {
+    pub(crate) fn open(
+        shared: &Shared,
+        node: Option<usize>,
+        device: u8,
+        io: Option<Io>,
+    ) -> Result<(Self, Verbs)> {
         let (platform, device) = (shared.platform.clone(), shared.device(device));
-        let tcp = (shared.tcp.is_ok() && platform.is_real())
-            .then(|| open_tcp(shared, node))
-            .transpose()?;
+        let tcp =
+            (shared.tcp.is_ok() && platform.is_real()).then(|| open_tcp(node, io)).transpose()?;
         let rc = device.clone().and_then(|device| {
             let open = || Rc::open(&device, node, shared.settings.context_count());
             let has_rc = shared.settings.link_kind != Some(LinkKind::Ud);
@@ -518,9 +522,9 @@ fn poll_apart(transport: &mut impl Transport, sink: &mut Courier) {
     transport.poll(sink);
 }
 
-fn open_tcp(shared: &Shared, node: Option<usize>) -> Result<Tcp> {
+fn open_tcp(node: Option<usize>, io: Option<Io>) -> Result<Tcp> {
     static LOGGED: Once = Once::new();
-    let tcp = Tcp::open(node, shared.settings.io).map_err(Error::resources)?;
+    let tcp = Tcp::open(node, io).map_err(Error::resources)?;
     if let Some(reason) = &tcp.io().passed_over {
         LOGGED.call_once(|| tracing::warn!("TCP runs on epoll: {reason}"));
     }

@@ -72,10 +72,11 @@ impl Context {
         endpoint: Endpoint,
         index: usize,
         placement: Option<Arc<Placement>>,
+        io: Option<crate::Io>,
     ) -> Result<Self> {
         let (shared, node) = (endpoint.shared(), weftline_topology::current_node());
         let device = endpoint.device_for(index, node, placement.as_deref())?;
-        let (wires, queues) = Wires::open(shared, node, device)?;
+        let (wires, queues) = Wires::open(shared, node, device, io.or(shared.settings.io))?;
         let protocol = Protocol::new(shared, index as u16);
         shared.commands.send(Command::Opened { context: index as u16, queues, node, device });
         Ok(Self {

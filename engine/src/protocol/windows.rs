@@ -118,6 +118,7 @@ impl Served {
     fn add_region(&mut self, offset: u64, memory: Memory, wires: &Wires) -> Result<()> {
         let is_nics = self.options.domain == AtomicDomain::Nic;
         let device = if is_nics { wires.device() } else { wires.registrar() };
+        let device = device.filter(|_| !self.options.unregistered);
         let region =
             Exposed::new(offset, memory, self.options.rights, self.options.domain, device)?;
         self.regions
@@ -153,7 +154,17 @@ impl Protocol {
         options: WindowOptions,
     ) -> Result<Window> {
         self.rx.check_present()?;
+        if options.unregistered && options.domain == AtomicDomain::Nic {
+            return Err(Error::invalid(
+                "a NIC cannot reach an unregistered window; use the Cpu domain",
+            ));
+        }
         check_nic(&options, wires.device())?;
+        if let Some(number) = options.number.filter(|it| self.served.contains_key(it)) {
+            let text =
+                format!("the context has a window numbered {number}; close it, or use another");
+            return Err(Error::invalid(text));
+        }
         let counters = Arc::new(Table::new(options.counters.max(options.counters_hint)));
         let accesses = options.count_accesses.then(Counter::new);
         let mut served = Served {
@@ -172,7 +183,8 @@ impl Protocol {
         if let Some(memory) = &memory {
             served.add_region(0, memory.clone(), wires)?;
         }
-        let secret = u64::from_le_bytes(self.shared.platform.random());
+        let secret =
+            options.number.unwrap_or_else(|| u64::from_le_bytes(self.shared.platform.random()));
         self.short_names.insert(secret);
         lock(&self.desk.windows)
             .insert(secret, Listing { terms: served.terms(), holders: Default::default() });
