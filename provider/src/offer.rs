@@ -176,9 +176,9 @@ pub fn grant(hints: &Terms, version: u32, datagram_len: Option<usize>) -> Result
     let mut terms = most(datagram_len);
     check(hints, &terms)?;
     let or = |asked: u64, otherwise: u64| if asked == 0 { otherwise } else { asked };
-    // The other secondary capabilities cost something, or change what a call means.
+    // The other secondary capabilities cost something.
     let free = terms.caps & (REACH | FI_FENCE | FI_MULTI_RECV);
-    let usual = terms.caps & !(FI_SOURCE | FI_RMA_EVENT | FI_DIRECTED_RECV);
+    let usual = terms.caps & !(FI_SOURCE | FI_RMA_EVENT);
     let asked = hints.caps | hints.tx.caps | hints.rx.caps;
     let kinds = if asked & PRIMARY == 0 { terms.caps & PRIMARY } else { 0 };
     let caps = imply(or(asked, usual) | kinds) | free;

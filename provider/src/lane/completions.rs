@@ -93,9 +93,15 @@ impl State {
         let op = &self.ops[index];
         let (context, flags, buffer, len) = (op.context, op.flags, op.buffer, op.len);
         let mut entry = Entry { context, flags, buffer, len, ..Entry::default() };
-        if done.kind == Kind::Recv {
-            entry.len = done.len;
-            entry = received(entry, &self.peers, done.source, done.tag, done.immediate);
+        match done.kind {
+            Kind::Recv => {
+                entry.len = done.len;
+                entry = received(entry, &self.peers, done.source, done.tag, done.immediate);
+            }
+            Kind::Write => self.accesses[0] += 1,
+            Kind::Read => self.accesses[1] += 1,
+            Kind::Atomic => self.accesses[2] += 1,
+            _ => {}
         }
         match &op.role {
             Role::Plain => judge(&mut entry, &done.result, len),

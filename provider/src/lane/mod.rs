@@ -156,6 +156,8 @@ pub struct State {
     copies: Option<Pool>,
     /// The posts since the last poll.
     run: u32,
+    /// The writes, reads and atomics that have ended, for the log.
+    accesses: [u64; 3],
     /// Somebody may be sleeping on its descriptor.
     is_armed: bool,
 }
@@ -187,6 +189,7 @@ impl Lane {
             windows: Default::default(),
             copies: None,
             run: 0,
+            accesses: [0; 3],
             is_armed: false,
         };
         Arc::new(Self {
@@ -278,6 +281,8 @@ impl State {
 
     /// Ends every operation, with no completion, and lets go of what is bound.
     pub fn close(&mut self) {
+        let [writes, reads, atomics] = self.accesses;
+        tracing::info!("closing after {writes} writes, {reads} reads and {atomics} atomics");
         self.core = Core::Idle;
         (self.tx, self.rx, self.counters, self.windows) = Default::default();
     }
