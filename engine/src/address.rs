@@ -41,6 +41,11 @@ impl Address {
         ips
     }
 
+    /// Where its endpoint listens, IPv4 first. Unlike the text form, these are safe to show.
+    pub fn socket_addrs(&self) -> impl Iterator<Item = SocketAddr> {
+        self.ips.iter().map(|&ip| SocketAddr::new(ip, self.port))
+    }
+
     /// The serialised form, at most [`MAX_LEN`](Self::MAX_LEN) bytes.
     pub fn to_bytes(&self) -> Vec<u8> {
         let v4 = self.ips.iter().filter(|ip| ip.is_ipv4()).count() as u8;

@@ -94,7 +94,7 @@ fn most(datagram_len: Option<usize>) -> Terms {
     ep.mem_tag_format = pick(0xaaaa_aaaa_aaaa_aaaa, 0);
     (domain.threading, domain.resource_mgmt) = (FI_THREAD_SAFE, FI_RM_ENABLED);
     (domain.control_progress, domain.data_progress) = (FI_PROGRESS_AUTO, FI_PROGRESS_MANUAL);
-    (domain.av_type, domain.caps, domain.max_err_data) = (FI_AV_TABLE, REACH, 1024);
+    (domain.av_type, domain.caps, domain.max_err_data) = (FI_AV_UNSPEC, REACH, 1024);
     (domain.mr_key_size, domain.mr_iov_limit, domain.cq_data_size) = (8, 1, size(8, 0));
     (domain.cq_cnt, domain.cntr_cnt, domain.ep_cnt, domain.mr_cnt) = (MANY, MANY, MANY, MANY);
     (domain.tx_ctx_cnt, domain.rx_ctx_cnt) = (MOST_CONTEXTS, MOST_CONTEXTS);
@@ -120,7 +120,12 @@ fn check(hints: &Terms, most: &Terms) -> Result<(), String> {
         ep.type_,
         ep.protocol,
         addr_format,
-        domain.data_progress,
+        domain.data_progress
+    );
+    // A label only says what the traffic is like, and all of it is treated alike.
+    each!(
+        |asked, most| asked == most || (FI_TC_LABEL..=FI_TC_NETWORK_CTRL).contains(&(asked as u32)),
+        "{name} is {asked:#x}, and must be {most} or one of the FI_TC labels",
         tx.tclass,
         domain.tclass
     );

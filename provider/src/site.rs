@@ -5,20 +5,21 @@
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use weftline::{Builder, Endpoint, Transport};
 
 use crate::av::Av;
 use crate::domain::Domain;
 use crate::errno::{Errno, Outcome};
+use crate::gate::lock;
 use crate::lane::Core;
 use crate::name::Name;
 use crate::offer::{self, Terms};
 use crate::sys::*;
 
 /// An `fi_info`, as an endpoint reads it.
-#[derive(Default)]
+#[derive(Clone)]
 pub struct Wishes {
     pub terms: Terms,
     pub source: Option<Name>,
@@ -26,11 +27,18 @@ pub struct Wishes {
     pub auth_key: Option<Vec<u8>>,
 }
 
-pub struct Site {
-    pub domain: Arc<Domain>,
+struct Base {
     /// `None` for datagrams, whose lane has all that there is.
     endpoint: Option<Endpoint>,
-    pub name: Name,
+    /// A datagram endpoint has no address until it is open, so it waits here to be enabled.
+    datagrams: Option<Core>,
+    name: Name,
+}
+
+pub struct Site {
+    pub domain: Arc<Domain>,
+    /// With what it was opened for, until a context is enabled and it can no longer move.
+    base: Mutex<(Base, Option<Wishes>)>,
     pub av: OnceLock<Arc<Av>>,
     /// Whether each of a scalable endpoint's contexts has been made, the rx ones first.
     made: Vec<AtomicBool>,
@@ -38,8 +46,17 @@ pub struct Site {
 }
 
 impl Wishes {
-    fn listener(&self) -> Option<SocketAddr> {
-        if let Some(Name::Host(address)) = self.source { Some(address) } else { None }
+    pub fn listener(&self) -> Option<SocketAddr> {
+        match self.source {
+            Some(Name::Host(address)) if self.source != Some(Name::ANY) => Some(address),
+            _ => None,
+        }
+    }
+
+    /// How many of tx and of rx the application may make.
+    fn contexts(&self, is_scalable: bool) -> [usize; 2] {
+        let ep = &self.terms.ep;
+        [ep.tx_ctx_cnt, ep.rx_ctx_cnt].map(|it| if is_scalable { it.max(1) } else { 0 })
     }
 
     fn builder(&self) -> Builder {
@@ -58,30 +75,27 @@ impl Wishes {
     }
 }
 
-impl Site {
-    /// Returns a datagram endpoint's core too, since it has no address until it is open.
-    pub fn open(
-        domain: &Arc<Domain>,
-        wishes: &Wishes,
-        is_scalable: bool,
-    ) -> Outcome<(Self, Option<Core>)> {
-        let ep = &wishes.terms.ep;
-        let counts =
-            if is_scalable { [ep.tx_ctx_cnt, ep.rx_ctx_cnt].map(|it| it.max(1)) } else { [0, 0] };
-        let key = wishes.auth_key.as_ref().or(domain.auth_key.as_ref());
-        let (endpoint, name, core) = match ep.type_ {
+impl Base {
+    fn open(domain: &Domain, wishes: &Wishes, is_scalable: bool) -> Outcome<Self> {
+        if matches!(wishes.source, Some(Name::Reliable(_) | Name::Datagram(_))) {
+            return Errno(libc::EADDRNOTAVAIL).because(
+                "a name from fi_getname belongs to one endpoint; take a source from fi_getinfo",
+            );
+        }
+        let [tx, rx] = wishes.contexts(is_scalable);
+        match wishes.terms.ep.type_ {
             FI_EP_DGRAM if !is_scalable && wishes.auth_key.is_none() => {
                 let datagrams = wishes.datagram_builder().open_movable_datagrams()?;
-                (
-                    None,
-                    Name::Datagram(datagrams.address()),
-                    Some(Core::Datagrams(Box::new(datagrams))),
-                )
+                let name = Name::Datagram(datagrams.address());
+                Ok(Self {
+                    endpoint: None,
+                    name,
+                    datagrams: Some(Core::Datagrams(Box::new(datagrams))),
+                })
             }
-            FI_EP_RDM | FI_EP_UNSPEC if counts.iter().all(|&it| it <= offer::MOST_CONTEXTS) => {
-                let builder = wishes.builder().rx_contexts(counts[1].max(1));
-                let builder = builder.tx_contexts((counts[0] + counts[1]).max(1));
-                let endpoint = match key {
+            FI_EP_RDM | FI_EP_UNSPEC if tx.max(rx) <= offer::MOST_CONTEXTS => {
+                let builder = wishes.builder().rx_contexts(rx.max(1)).tx_contexts((tx + rx).max(1));
+                let endpoint = match wishes.auth_key.as_ref().or(domain.auth_key.as_ref()) {
                     Some(key) => builder.job_key(key).open()?,
                     None if wishes.has_service() => {
                         tracing::warn!(
@@ -91,17 +105,41 @@ impl Site {
                     }
                     None => builder.open()?,
                 };
-                (Some(endpoint.clone()), Name::Reliable(endpoint.address()), None)
+                let name = Name::Reliable(endpoint.address());
+                Ok(Self { endpoint: Some(endpoint), name, datagrams: None })
             }
             _ => {
                 let text = "an endpoint is FI_EP_RDM, with at most 256 contexts of each kind and none \
                             shared, or FI_EP_DGRAM, with no auth_key and not scalable";
-                return Errno::UNSUPPORTED.because(text);
+                Errno::UNSUPPORTED.because(text)
             }
-        };
-        let made = (0..counts[0] + counts[1]).map(|_| AtomicBool::new(false)).collect();
+        }
+    }
+}
+
+impl Site {
+    pub fn open(domain: &Arc<Domain>, wishes: Wishes, is_scalable: bool) -> Outcome<Self> {
+        let base = Base::open(domain, &wishes, is_scalable)?;
+        let [tx, rx_contexts] = wishes.contexts(is_scalable);
+        let made = (0..tx + rx_contexts).map(|_| AtomicBool::new(false)).collect();
         let (domain, av) = (Arc::clone(domain), OnceLock::new());
-        Ok((Self { domain, endpoint, name, av, made, rx_contexts: counts[1] }, core))
+        Ok(Self { domain, base: Mutex::new((base, Some(wishes))), av, made, rx_contexts })
+    }
+
+    pub fn name(&self) -> Name {
+        lock(&self.base).0.name.clone()
+    }
+
+    /// Moves it to another source. It stays where it was if that fails.
+    pub fn rename(&self, source: Name) -> Outcome {
+        let (base, Some(wishes)) = &mut *lock(&self.base) else {
+            return Errno::BAD_STATE.because("set an endpoint's name before you enable it");
+        };
+        if source != base.name && Some(&source) != wishes.source.as_ref() {
+            let moved = Wishes { source: Some(source), ..wishes.clone() };
+            (*base, *wishes) = (Base::open(&self.domain, &moved, !self.made.is_empty())?, moved);
+        }
+        Ok(())
     }
 
     /// The engine's index for a scalable endpoint's context. Each can be made once.
@@ -118,7 +156,11 @@ impl Site {
     }
 
     pub fn open_context(&self, index: usize) -> Outcome<Core> {
-        let endpoint = self.endpoint.as_ref().ok_or(Errno::BAD_STATE)?;
-        Ok(Core::Reliable(Box::new(endpoint.token(index)?.open_movable()?)))
+        let (base, wishes) = &mut *lock(&self.base);
+        *wishes = None;
+        match &base.endpoint {
+            Some(it) => Ok(Core::Reliable(Box::new(it.token(index)?.open_movable()?))),
+            None => base.datagrams.take().ok_or(Errno::BAD_STATE),
+        }
     }
 }

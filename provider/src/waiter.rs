@@ -109,15 +109,13 @@ impl Waiter {
         rest
     }
 
-    /// Makes progress until `check` has an answer. A negative timeout has no end.
+    /// Makes progress until `check` has an answer. A negative timeout has no end. Without a descriptor,
+    /// it yields: programs wait on counters that have `FI_WAIT_NONE`.
     pub fn wait<T>(
         &self,
         timeout_ms: i32,
         mut check: impl FnMut() -> Option<T>,
     ) -> Outcome<Option<T>> {
-        if self.kind == FI_WAIT_NONE {
-            return Errno::INVALID.because("it was opened with FI_WAIT_NONE, and so cannot block");
-        }
         let timeout = timeout_ms.try_into().map_or(Duration::MAX, Duration::from_millis);
         let began = Instant::now();
         loop {

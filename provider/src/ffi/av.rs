@@ -12,6 +12,8 @@ use crate::errno::{Errno, Outcome, check_flags};
 use crate::name::{self, Name};
 use crate::sys::*;
 
+const MOST_SYMMETRIC: usize = 1 << 24;
+
 pub struct OpenAv {
     pub av: Arc<Av>,
     pub domain: Arc<Domain>,
@@ -67,11 +69,26 @@ unsafe fn insert_all(
     Ok(indexes.iter().flatten().count())
 }
 
+/// Each of so many services on each of so many nodes.
+fn symmetric(
+    (node, nodes): (Option<String>, usize),
+    (service, services): (Option<String>, usize),
+) -> Outcome<Vec<Result<Name, String>>> {
+    let count = nodes.checked_mul(services).filter(|&count| count <= MOST_SYMMETRIC);
+    let (Some(node), Some(service), Some(count)) = (node, service, count) else {
+        return Errno::INVALID.because(format_args!(
+            "fi_av_insertsym takes a node and a service, and up to {MOST_SYMMETRIC} addresses"
+        ));
+    };
+    let name = |at| Name::resolve_after((&node, at / services), (&service, at % services));
+    Ok((0..count).map(name).collect())
+}
+
 static OPS: Table<fi_ops_av> = Table(fi_ops_av {
     size: size_of::<fi_ops_av>(),
     insert: Some(insert),
     insertsvc: Some(insertsvc),
-    insertsym: Some(no8),
+    insertsym: Some(insertsym),
     remove: Some(remove),
     lookup: Some(lookup),
     straddr: Some(straddr),
@@ -93,6 +110,10 @@ entry_points! {
     fn insertsvc(av: *mut fid_av, node: *const c_char, service: *const c_char, address: *mut fi_addr_t, flags: u64, context: *mut c_void) -> c_int {
         let name = Name::resolve(text(node).as_deref(), text(service).as_deref(), false);
         insert_all(&own::<OpenAv>(av).av, vec![name], (address, flags, context))
+    }
+
+    fn insertsym(av: *mut fid_av, node: *const c_char, nodes: usize, service: *const c_char, services: usize, addresses: *mut fi_addr_t, flags: u64, context: *mut c_void) -> c_int {
+        insert_all(&own::<OpenAv>(av).av, symmetric((text(node), nodes), (text(service), services))?, (addresses, flags, context))
     }
 
     fn remove(av: *mut fid_av, addresses: *mut fi_addr_t, count: usize, flags: u64) -> c_int {

@@ -117,6 +117,9 @@ unsafe fn block(
     let check = || {
         (cq.len() >= enough || cq.has_failure() || cq.is_signalled.swap(false, AcqRel)).then(take)
     };
+    if cq.waiter.kind == FI_WAIT_NONE {
+        return Errno::INVALID.because("it was opened with FI_WAIT_NONE, and so cannot block");
+    }
     cq.waiter.wait(timeout, check)?.unwrap_or_else(|| {
         let _turn = cq.waiter.domain.turn();
         take()

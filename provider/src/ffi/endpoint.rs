@@ -1,19 +1,18 @@
 //! `fi_endpoint`: endpoints, scalable endpoints and their contexts, up to when they are enabled.
 
 use std::ffi::{c_int, c_void};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::av::OpenAv;
 use super::handle::{Object, Table, check_unused, find, own, publish, table};
 use super::unsupported::*;
-use super::{atomic, domain, entry_points, eq, fill, give, info, messages, needed, rma};
+use super::{atomic, domain, entry_points, eq, fill, give, info, messages, needed, rma, slice};
 use crate::counter::Counter;
 use crate::cq::Cq;
 use crate::domain::Domain;
 use crate::errno::{Errno, Outcome, check_flags};
-use crate::gate::lock;
 use crate::lane::{COUNTED, Core, Lane, State};
-use crate::name;
+use crate::name::{self, Name};
 use crate::offer::{self, Terms};
 use crate::site::Site;
 use crate::sys::*;
@@ -29,8 +28,6 @@ pub struct Ep {
     /// That of its context in the engine.
     index: usize,
     terms: Terms,
-    /// A datagram endpoint's, until it is enabled.
-    opened: Mutex<Option<Core>>,
 }
 
 impl Object for Ep {
@@ -117,7 +114,7 @@ impl Ep {
             _ => tx | rx,
         };
         let (lane, domain) = (Lane::new(&terms, caps), Arc::clone(&site.domain));
-        Self { lane, domain, site: Arc::clone(site), class, index, terms, opened: Mutex::new(None) }
+        Self { lane, domain, site: Arc::clone(site), class, index, terms }
     }
 
     /// Checks that `waiter` may be bound, and then has `bind` do it.
@@ -185,8 +182,7 @@ impl Ep {
             return Errno::NO_CQ
                 .because("bind a queue or a counter for each direction that it has");
         }
-        state.core =
-            lock(&self.opened).take().map_or_else(|| self.site.open_context(self.index), Ok)?;
+        state.core = self.site.open_context(self.index)?;
         state.peers.context_bits = av.context_bits;
         let is_reliable = matches!(state.core, Core::Reliable(_));
         drop(state);
@@ -236,8 +232,8 @@ unsafe fn make(domain: &Arc<Domain>, info: *mut fi_info, class: u32) -> Outcome<
     let wishes = unsafe { info::read(needed(info, "the fi_info")?) }
         .or_else(|why| Errno::INVALID.because(why))?;
     check(&wishes.terms)?;
-    let (site, core) = Site::open(domain, &wishes, class == FI_CLASS_SEP)?;
-    Ok(Ep { opened: Mutex::new(core), ..Ep::new(&Arc::new(site), class, 0, wishes.terms) })
+    let terms = wishes.terms;
+    Ok(Ep::new(&Arc::new(Site::open(domain, wishes, class == FI_CLASS_SEP)?), class, 0, terms))
 }
 
 /// # Safety
@@ -271,7 +267,7 @@ static OPS: Table<fi_ops_ep> = Table(fi_ops_ep {
 
 static CM: Table<fi_ops_cm> = Table(fi_ops_cm {
     size: size_of::<fi_ops_cm>(),
-    setname: Some(no3),
+    setname: Some(setname),
     getname: Some(getname),
     getpeer: Some(no3),
     connect: Some(no4),
@@ -334,8 +330,13 @@ entry_points! {
         Ok(())
     }
 
+    fn setname(ep: *mut fid, name: *mut c_void, len: usize) -> c_int {
+        let name = Name::from_bytes(slice(name.cast(), len)?).or_else(|why| Errno::INVALID.because(why))?;
+        own::<Ep>(ep).site.rename(name)
+    }
+
     fn getname(ep: *mut fid, to: *mut c_void, len: *mut usize) -> c_int {
-        let copied = fill(to, *needed(len, "addrlen")?, &own::<Ep>(ep).site.name.to_bytes());
+        let copied = fill(to, *needed(len, "addrlen")?, &own::<Ep>(ep).site.name().to_bytes());
         give(len, name::LEN).and(if copied == name::LEN { Ok(()) } else { Err(Errno::TOO_SMALL) })
     }
 }

@@ -99,7 +99,7 @@ fn write(terms: &Terms, wishes: &Wishes, domain_key: Option<&[u8]>) -> Outcome<*
 /// The longest datagram, which only an endpoint can tell.
 fn datagram_len(wishes: &Wishes) -> Result<usize, String> {
     let mut builder = wishes.datagram_builder();
-    if let Some(Name::Host(address)) = wishes.source {
+    if let Some(address) = wishes.listener() {
         builder = builder.listen((address.ip(), 0));
     }
     builder.open_movable_datagrams().map(|it| it.max_len()).map_err(|error| error.to_string())
@@ -130,9 +130,14 @@ unsafe fn wishes(
     (node, service, flags): (*const c_char, *const c_char, u64),
     hints: *const fi_info,
 ) -> Result<Wishes, String> {
+    let (is_source, is_named) = (flags & FI_SOURCE != 0, !node.is_null() || !service.is_null());
     // SAFETY: the contract.
     let (mut wishes, node, service, names) = unsafe {
-        let wishes = hints.as_ref().map(|hints| read(hints)).transpose()?.unwrap_or_default();
+        let mut heeded = hints.as_ref().copied().unwrap_or_default();
+        if is_named {
+            *if is_source { &mut heeded.src_addr } else { &mut heeded.dest_addr } = null_mut();
+        }
+        let wishes = read(&heeded)?;
         let fabric =
             hints.as_ref().and_then(|it| it.fabric_attr.as_ref()).and_then(|it| text(it.name));
         let names = [("fabric_attr", fabric), ("domain_attr", text(wishes.terms.domain.name))];
@@ -148,8 +153,8 @@ unsafe fn wishes(
     {
         return Err(format!("with FI_NUMERICHOST the node must be an IP address, not {node:?}"));
     }
-    if node.is_some() || service.is_some() {
-        let is_source = flags & FI_SOURCE != 0;
+    wishes.source.get_or_insert(Name::ANY);
+    if is_named {
         let name = Some(Name::resolve(node.as_deref(), service.as_deref(), is_source)?);
         *if is_source { &mut wishes.source } else { &mut wishes.destination } = name;
     }

@@ -16,7 +16,6 @@ unsupported! {
     no4(A B C D)
     no5(A B C D E)
     no6(A B C D E F)
-    no8(A B C D E F G H)
     no9(A B C D E F G H I)
     no10(A B C D E F G H I J)
     no11(A B C D E F G H I J K)
