@@ -1,7 +1,8 @@
 //! The engine's endpoint under an endpoint or a scalable endpoint.
 //!
 //! A plain endpoint has one context. A scalable one has one for each rx context, and after those one for each tx
-//! context, so that no two threads share any.
+//! context, so that no two threads share any. But where it has one of each, and they cannot be in use at once, they
+//! share a lane: a reply then goes back on its request's link, and on TCP carries the kernel's acknowledgement.
 
 use std::net::SocketAddr;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -13,7 +14,7 @@ use crate::av::Av;
 use crate::domain::Domain;
 use crate::errno::{Errno, Outcome};
 use crate::gate::lock;
-use crate::lane::Core;
+use crate::lane::{Core, Lane};
 use crate::name::Name;
 use crate::offer::{self, Terms};
 use crate::sys::*;
@@ -43,6 +44,7 @@ pub struct Site {
     /// Whether each of a scalable endpoint's contexts has been made, the rx ones first.
     made: Vec<AtomicBool>,
     rx_contexts: usize,
+    pub common_lane: Option<Arc<Lane>>,
 }
 
 impl Wishes {
@@ -123,7 +125,16 @@ impl Site {
         let [tx, rx_contexts] = wishes.contexts(is_scalable);
         let made = (0..tx + rx_contexts).map(|_| AtomicBool::new(false)).collect();
         let (domain, av) = (Arc::clone(domain), OnceLock::new());
-        Ok(Self { domain, base: Mutex::new((base, Some(wishes))), av, made, rx_contexts })
+        let common_lane =
+            ([tx, rx_contexts] == [1, 1] && domain.all_lanes.is_some()).then(Lane::new);
+        Ok(Self {
+            domain,
+            base: Mutex::new((base, Some(wishes))),
+            av,
+            made,
+            rx_contexts,
+            common_lane,
+        })
     }
 
     pub fn name(&self) -> Name {
@@ -147,7 +158,9 @@ impl Site {
         let mut range = if is_tx { self.rx_contexts..self.made.len() } else { 0..self.rx_contexts };
         let (kind, count) = (if is_tx { "tx" } else { "rx" }, range.len());
         match index.try_into().ok().and_then(|index| range.nth(index)) {
-            Some(place) if !self.made[place].swap(true, Ordering::Relaxed) => Ok(place),
+            Some(place) if !self.made[place].swap(true, Ordering::Relaxed) => {
+                Ok(if self.common_lane.is_some() { 0 } else { place })
+            }
             Some(_) => Errno::BUSY.because(format_args!("{kind} context {index} was made already")),
             None => Errno::INVALID.because(format_args!(
                 "there is no {kind} context {index}: the endpoint has {count}"

@@ -11,6 +11,8 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use crate::ring::{Event, Request};
 
 const SOCKETS_A_ROUND: usize = 64;
+/// While a socket is being read ahead in vain, the others are asked about only this often.
+const MISSES_A_ROUND: u8 = 4;
 const BUFFER_LEN: usize = 64 * 1024;
 const FAILED: u32 = (libc::EPOLLERR | libc::EPOLLHUP) as u32;
 
@@ -41,6 +43,9 @@ pub(crate) struct Epoll {
     buffer: Box<[u8]>,
     /// The receive whose bytes are in the buffer, and those of them that are not yet handled.
     unread: (u64, Range<usize>),
+    /// How many reads ahead have found nothing, and whether the last stands in for the next round.
+    misses: u8,
+    skips_round: bool,
 }
 
 impl Epoll {
@@ -60,6 +65,8 @@ impl Epoll {
             refused: Vec::new(),
             buffer: vec![0; BUFFER_LEN].into(),
             unread: (0, 0..0),
+            misses: 0,
+            skips_round: false,
         })
     }
 
@@ -70,7 +77,7 @@ impl Epoll {
                 self.refused.push((request.name, errno));
             }
         }
-        if self.registered == 0 || !self.turns.is_empty() {
+        if std::mem::take(&mut self.skips_round) || self.registered == 0 || !self.turns.is_empty() {
             return Ok(());
         }
         let (ready, room) = (self.ready.as_mut_ptr(), self.ready.len() as libc::c_int);
@@ -82,6 +89,24 @@ impl Epoll {
             Err(error) => return Err(error),
         }
         Ok(())
+    }
+
+    /// Reads a socket without asking whether it is ready. Returns whether that has made an event. The end of the
+    /// stream is left for a round to report.
+    #[inline]
+    pub(crate) fn read_ahead(&mut self, socket: RawFd, name: u64) -> io::Result<bool> {
+        if !(self.turns.is_empty() && self.unread.1.is_empty()) {
+            return Ok(false);
+        }
+        match self.receive(Request { socket, name, events: None }) {
+            Some(errno @ ..0) => Err(io::Error::from_raw_os_error(-errno)),
+            None if self.unread.1.is_empty() => {
+                self.misses = (self.misses + 1) % MISSES_A_ROUND;
+                self.skips_round = self.misses > 0;
+                Ok(false)
+            }
+            ended => Ok(ended.is_none()),
+        }
     }
 
     pub(crate) fn descriptor(&self) -> BorrowedFd<'_> {

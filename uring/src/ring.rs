@@ -97,7 +97,7 @@ impl Ring {
     pub(crate) fn read_ahead(&mut self, socket: RawFd, name: u64) -> io::Result<bool> {
         match &mut self.backend {
             Backend::Uring(uring) => uring.read_ahead(socket, name),
-            Backend::Epoll(_) => Ok(false),
+            Backend::Epoll(epoll) => epoll.read_ahead(socket, name),
         }
     }
 

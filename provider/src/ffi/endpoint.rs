@@ -11,14 +11,12 @@ use crate::counter::Counter;
 use crate::cq::Cq;
 use crate::domain::Domain;
 use crate::errno::{Errno, Outcome, check_flags};
-use crate::lane::{COUNTED, Core, Lane, State};
+use crate::lane::{COUNTED, Core, Lane, SENDING, State};
 use crate::name::{self, Name};
 use crate::offer::{self, Terms};
 use crate::site::Site;
 use crate::sys::*;
 use crate::waiter::Waiter;
-
-const SENDING: u64 = FI_SEND | FI_READ | FI_WRITE;
 
 pub struct Ep {
     pub lane: Arc<Lane>,
@@ -28,6 +26,8 @@ pub struct Ep {
     /// That of its context in the engine.
     index: usize,
     terms: Terms,
+    /// Its share of its lane's.
+    caps: u64,
 }
 
 impl Object for Ep {
@@ -40,12 +40,15 @@ impl Object for Ep {
             return check_unused(&self.site, "the scalable endpoint");
         }
         let _turn = self.domain.turn();
-        self.domain.dismiss(&self.lane);
-        self.site.av.get().inspect(|av| av.dismiss(&self.lane));
-        let mut state = self.lane.enter();
         let is_other = |other: &Arc<Lane>| !Arc::ptr_eq(other, &self.lane);
+        let mut state = self.lane.enter();
         waiters(&state).for_each(|waiter| waiter.lanes.borrow_mut().retain(is_other));
-        state.close();
+        let goes_on = state.close(self.caps);
+        waiters(&state).for_each(|waiter| join(waiter, &self.lane));
+        drop(state);
+        if !goes_on {
+            self.dismiss();
+        }
         Ok(())
     }
 
@@ -101,6 +104,13 @@ fn waiters(state: &State) -> impl Iterator<Item = &Waiter> {
     queues.chain(state.counters.iter().flatten().map(|counter| &counter.waiter))
 }
 
+fn join(waiter: &Waiter, lane: &Arc<Lane>) {
+    let mut lanes = waiter.lanes.borrow_mut();
+    if !lanes.iter().any(|other| Arc::ptr_eq(other, lane)) {
+        lanes.push(Arc::clone(lane));
+    }
+}
+
 impl Ep {
     fn new(site: &Arc<Site>, class: u32, index: usize, terms: Terms) -> Self {
         let usual = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
@@ -113,8 +123,10 @@ impl Ep {
             FI_CLASS_RX_CTX => rx,
             _ => tx | rx,
         };
-        let (lane, domain) = (Lane::new(&terms, caps), Arc::clone(&site.domain));
-        Self { lane, domain, site: Arc::clone(site), class, index, terms }
+        let common = site.common_lane.clone().filter(|_| class != FI_CLASS_SEP);
+        let (lane, domain) = (common.unwrap_or_else(Lane::new), Arc::clone(&site.domain));
+        lane.visit().furnish(&terms, caps);
+        Self { lane, domain, site: Arc::clone(site), class, index, terms, caps }
     }
 
     /// Checks that `waiter` may be bound, and then has `bind` do it.
@@ -124,22 +136,19 @@ impl Ep {
             return Errno::INVALID
                 .because("a queue or a counter goes on an endpoint or a context of its domain");
         }
-        if !matches!(state.core, Core::Idle) {
+        if !state.is_dormant(self.caps) {
             return Errno::BAD_STATE.because("bind an endpoint before you enable it");
         }
-        bind(&mut state)?;
-        let mut lanes = waiter.lanes.borrow_mut();
-        if !lanes.iter().any(|lane| Arc::ptr_eq(lane, &self.lane)) {
-            lanes.push(Arc::clone(&self.lane));
-        }
-        Ok(())
+        bind(&mut state).map(|()| join(waiter, &self.lane))
     }
 
     fn bind_cq(&self, cq: &Arc<Cq>, flags: u64) -> Outcome {
         check_flags("binding a queue", flags, FI_SEND | FI_RECV | FI_SELECTIVE_COMPLETION)?;
         self.attach(&cq.waiter, |state| {
             let halves = [(&mut state.tx, FI_SEND), (&mut state.rx, FI_RECV)];
-            let halves = Vec::from_iter(halves.into_iter().filter(|it| flags & it.1 != 0));
+            let halves = Vec::from_iter(
+                halves.into_iter().filter(|it| flags & it.1 & self.directions() != 0),
+            );
             if halves.is_empty() || halves.iter().any(|it| it.0.cq.is_some()) {
                 return Errno::INVALID
                     .because("bind one queue for FI_TRANSMIT, and one for FI_RECV");
@@ -155,7 +164,11 @@ impl Ep {
     fn bind_counter(&self, counter: &Arc<Counter>, flags: u64) -> Outcome {
         check_flags("binding a counter", flags, COUNTED.iter().sum())?;
         self.attach(&counter.waiter, |state| {
-            let places = state.counters.iter_mut().zip(COUNTED).filter(|it| flags & it.1 != 0);
+            let places = state
+                .counters
+                .iter_mut()
+                .zip(COUNTED)
+                .filter(|it| flags & it.1 & self.directions() != 0);
             let places = Vec::from_iter(places.map(|it| it.0));
             if places.is_empty() || places.iter().any(|it| it.is_some()) {
                 return Errno::INVALID.because("bind one counter for each kind of operation");
@@ -170,27 +183,51 @@ impl Ep {
             return Errno::NO_AV.because("bind an address vector first");
         };
         let mut state = self.lane.enter();
-        if self.class == FI_CLASS_SEP || !matches!(state.core, Core::Idle) {
+        if self.class == FI_CLASS_SEP || !state.is_dormant(self.caps) {
             return Ok(());
         }
         // Without either, nothing would ever poll it.
         let is_heard = |kinds: u64, cq: &Option<Arc<Cq>>| {
             let mut counters = state.counters.iter().zip(COUNTED).filter(|it| it.0.is_some());
-            state.caps & kinds == 0 || cq.is_some() || counters.any(|it| it.1 & kinds != 0)
+            self.caps & kinds == 0 || cq.is_some() || counters.any(|it| it.1 & kinds != 0)
         };
         if !(is_heard(SENDING, &state.tx.cq) && is_heard(FI_RECV, &state.rx.cq)) {
             return Errno::NO_CQ
                 .because("bind a queue or a counter for each direction that it has");
         }
-        state.core = self.site.open_context(self.index)?;
+        let is_first = matches!(state.core, Core::Idle);
+        if is_first {
+            state.core = self.site.open_context(self.index)?;
+        }
+        state.awaken(self.caps);
         state.peers.context_bits = av.context_bits;
         let is_reliable = matches!(state.core, Core::Reliable(_));
         drop(state);
-        av.admit(&self.lane);
-        if is_reliable {
-            self.domain.admit(&self.lane).inspect_err(|_| self.lane.enter().core = Core::Idle)?;
+        // An rx context that joins a lane needs sources and windows, which its tx context did not.
+        if is_first || self.class == FI_CLASS_RX_CTX {
+            self.dismiss();
+            av.admit(&self.lane);
+            if is_reliable {
+                self.domain
+                    .admit(&self.lane)
+                    .inspect_err(|_| self.lane.enter().core = Core::Idle)?;
+            }
         }
         Ok(())
+    }
+
+    fn dismiss(&self) {
+        self.domain.dismiss(&self.lane);
+        self.site.av.get().inspect(|av| av.dismiss(&self.lane));
+    }
+
+    /// What may be bound to it.
+    fn directions(&self) -> u64 {
+        match self.class {
+            FI_CLASS_TX_CTX => SENDING,
+            FI_CLASS_RX_CTX => !SENDING,
+            _ => u64::MAX,
+        }
     }
 
     fn context(&self, class: u32, index: c_int, change: impl FnOnce(&mut Terms)) -> Outcome<Self> {

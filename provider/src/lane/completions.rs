@@ -125,8 +125,7 @@ impl State {
     /// A failure is reported whatever was asked.
     #[inline(always)]
     pub(super) fn report(&self, entry: Entry, reports: bool) {
-        let half =
-            if entry.flags & (FI_SEND | FI_READ | FI_WRITE) != 0 { &self.tx } else { &self.rx };
+        let half = if entry.flags & super::SENDING != 0 { &self.tx } else { &self.rx };
         if let Some(counter) = self.counter(entry.flags) {
             counter.record(entry.failure.is_none());
         }

@@ -5,6 +5,7 @@
 mod atomics;
 mod completions;
 mod datagrams;
+mod halves;
 mod messages;
 mod multi;
 mod peers;
@@ -30,7 +31,7 @@ use crate::cq::{Cq, Failure};
 use crate::domain::Domain;
 use crate::errno::{Errno, Outcome};
 use crate::gate::{Gate, Pass};
-use crate::offer::{self, Terms};
+use crate::offer;
 use crate::sys::*;
 use crate::user::{Parts, Span};
 use crate::waiter::Rest;
@@ -79,6 +80,9 @@ impl Half {
         self.cq.as_ref().is_none_or(|cq| cq.has_room())
     }
 }
+
+/// The directions of the tx half.
+pub const SENDING: u64 = FI_SEND | FI_READ | FI_WRITE;
 
 /// What a counter can be bound to count, in the order of [`State::counters`].
 pub const COUNTED: [u64; 6] =
@@ -138,7 +142,9 @@ impl Op {
 pub struct State {
     /// First, so that it lets go of the application's memory before anything else is dropped.
     pub core: Core,
+    /// Those of what is enabled, and of what is not yet.
     pub caps: u64,
+    dormant: u64,
     pub order: u64,
     pub tx: Half,
     pub rx: Half,
@@ -170,14 +176,14 @@ pub struct Lane {
 }
 
 impl Lane {
-    pub fn new(terms: &Terms, caps: u64) -> Arc<Self> {
-        let half = |flags| Half { flags, ..Half::default() };
+    pub fn new() -> Arc<Self> {
         let state = State {
             core: Core::Idle,
-            caps,
-            order: terms.tx.msg_order,
-            tx: half(terms.tx.op_flags),
-            rx: half(terms.rx.op_flags),
+            caps: 0,
+            dormant: 0,
+            order: 0,
+            tx: Half::default(),
+            rx: Half::default(),
             counters: Default::default(),
             min_multi_recv: 64,
             peers: Default::default(),
@@ -279,18 +285,13 @@ impl State {
         }
     }
 
-    /// Ends every operation, with no completion, and lets go of what is bound.
-    pub fn close(&mut self) {
-        let [writes, reads, atomics] = self.accesses;
-        tracing::info!("closing after {writes} writes, {reads} reads and {atomics} atomics");
-        self.core = Core::Idle;
-        (self.tx, self.rx, self.counters, self.windows) = Default::default();
-    }
-
     #[inline(always)]
     fn allow(&self, needed: u64) -> Outcome {
         if self.caps & needed == needed {
             return Ok(());
+        }
+        if (self.caps | self.dormant) & needed == needed {
+            return Errno::BAD_STATE.because("the endpoint or context is not enabled");
         }
         Errno::NOT_ALLOWED.because(format_args!(
             "the call needs the capabilities {needed:#x}, and this endpoint or context has {:#x}",
