@@ -15,7 +15,7 @@ concurrency:
 jobs:
   test:
     runs-on: ubuntu-24.04
-    timeout-minutes: 30
+    timeout-minutes: 60
     env:
       CARGO_INCREMENTAL: 0
     steps:
@@ -24,6 +24,8 @@ jobs:
         run: |
           rustup toolchain install stable --profile minimal --component rustfmt,clippy
           rustup default stable
+      - name: Install micromamba, for MPICH
+        uses: mamba-org/setup-micromamba@v2
       - name: Keep the Soft-RoCE guest's image
         uses: actions/cache@v4
         with:

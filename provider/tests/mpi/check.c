@@ -137,14 +137,14 @@ static void puts_and_gets(void)
 }
 
 /* Word 0 is counted under a lock, 1 by fetching, 2 by swapping, and the rest by accumulating. */
-static void locks_and_accumulates(void)
+static void count_under_locks(MPI_Info info)
 {
 	enum { WORDS = 100 };
 	long words[WORDS] = { 0 }, ones[WORDS], one = 1, seen, last = -1;
 	MPI_Win window;
 	for (int i = 0; i < WORDS; i++)
 		ones[i] = 1;
-	MPI_Win_create(words, sizeof words, sizeof *words, MPI_INFO_NULL, WORLD, &window);
+	MPI_Win_create(words, sizeof words, sizeof *words, info, WORLD, &window);
 	for (int round = 0; round < ROUNDS; round++) {
 		MPI_Win_lock(MPI_LOCK_EXCLUSIVE, 0, 0, window);
 		MPI_Get(&seen, 1, MPI_LONG, 0, 0, 1, MPI_LONG, window);
@@ -174,6 +174,18 @@ static void locks_and_accumulates(void)
 	for (int i = 0; i < WORDS; i++)
 		CHECK(all[i] == ROUNDS * size);
 	MPI_Win_free(&window);
+}
+
+/* MPICH uses the provider's atomics only for a window that has promised to need no others. */
+static void locks_and_accumulates(void)
+{
+	MPI_Info info;
+	MPI_Info_create(&info);
+	count_under_locks(info);
+	MPI_Info_set(info, "which_accumulate_ops", "sum,no_op,cswap");
+	MPI_Info_set(info, "disable_shm_accumulate", "true");
+	count_under_locks(info);
+	MPI_Info_free(&info);
 }
 
 static void dynamic_window(void)
