@@ -176,13 +176,13 @@ static void count_under_locks(MPI_Info info)
 	MPI_Win_free(&window);
 }
 
-/* MPICH uses the provider's atomics only for a window that has promised to need no others. */
+/* MPICH uses the provider's atomics only for a window with these hints. */
 static void locks_and_accumulates(void)
 {
 	MPI_Info info;
 	MPI_Info_create(&info);
 	count_under_locks(info);
-	MPI_Info_set(info, "which_accumulate_ops", "sum,no_op,cswap");
+	MPI_Info_set(info, "accumulate_ops", "same_op");
 	MPI_Info_set(info, "disable_shm_accumulate", "true");
 	count_under_locks(info);
 	MPI_Info_free(&info);
