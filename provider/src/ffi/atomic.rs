@@ -2,7 +2,8 @@
 
 use std::ffi::c_int;
 
-use super::handle::Table;
+use super::endpoint::Ep;
+use super::handle::{Table, own};
 use super::rma::access;
 use super::transfer::{Bytes, EpPtr, Opaque, TX_FLAGS, Vector, post};
 use super::{entry_points, give, needed, slice};
@@ -138,12 +139,12 @@ entry_points! {
         Atomic { sort: Sort::Update, datatype, op }.check().and_then(|_| give(count, Atomic::MOST_NUMBERS))
     }
 
-    fn readwritevalid(_: EpPtr, datatype: fi_datatype, op: fi_op, count: *mut usize) -> c_int {
-        Atomic { sort: Sort::Fetch, datatype, op }.check().and_then(|_| give(count, Atomic::MOST_NUMBERS))
+    fn readwritevalid(ep: EpPtr, datatype: fi_datatype, op: fi_op, count: *mut usize) -> c_int {
+        Atomic { sort: Sort::Fetch, datatype, op }.check().and_then(|_| give(count, own::<Ep>(ep).most_fetched()))
     }
 
-    fn compwritevalid(_: EpPtr, datatype: fi_datatype, op: fi_op, count: *mut usize) -> c_int {
-        Atomic { sort: Sort::Compare, datatype, op }.check().and_then(|_| give(count, Atomic::MOST_NUMBERS))
+    fn compwritevalid(ep: EpPtr, datatype: fi_datatype, op: fi_op, count: *mut usize) -> c_int {
+        Atomic { sort: Sort::Compare, datatype, op }.check().and_then(|_| give(count, own::<Ep>(ep).most_fetched()))
     }
 
     pub fn query(_: *mut fid_domain, datatype: fi_datatype, op: fi_op, attr: *mut fi_atomic_attr, flags: u64) -> c_int {

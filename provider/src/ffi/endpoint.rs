@@ -11,7 +11,7 @@ use crate::counter::Counter;
 use crate::cq::Cq;
 use crate::domain::Domain;
 use crate::errno::{Errno, Outcome, check_flags};
-use crate::lane::{COUNTED, Core, Lane, SENDING, State};
+use crate::lane::{Atomic, COUNTED, Core, Lane, SENDING, State};
 use crate::name::{self, Name};
 use crate::offer::{self, Terms};
 use crate::site::Site;
@@ -127,6 +127,11 @@ impl Ep {
         let (lane, domain) = (common.unwrap_or_else(Lane::new), Arc::clone(&site.domain));
         lane.visit().furnish(&terms, caps);
         Self { lane, domain, site: Arc::clone(site), class, index, terms, caps }
+    }
+
+    /// A target sees an event for each number that is fetched, and `FI_RMA_EVENT` promises one for each call.
+    pub fn most_fetched(&self) -> usize {
+        if self.terms.caps & FI_RMA_EVENT != 0 { 1 } else { Atomic::MOST_NUMBERS }
     }
 
     /// Checks that `waiter` may be bound, and then has `bind` do it.
