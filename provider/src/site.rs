@@ -20,12 +20,22 @@ use crate::offer::{self, Terms};
 use crate::sys::*;
 
 /// An `fi_info`, as an endpoint reads it.
-#[derive(Clone)]
 pub struct Wishes {
     pub terms: Terms,
     pub source: Option<Name>,
     pub destination: Option<Name>,
     pub auth_key: Option<Vec<u8>>,
+}
+
+/// What the engine's endpoint is opened from. Unlike `Wishes`, it has no pointers, and can be kept.
+#[derive(Clone)]
+pub struct Plan {
+    kind: fi_ep_type,
+    /// How many of tx and of rx the application may make: none, unless it is scalable.
+    contexts: [usize; 2],
+    source: Option<Name>,
+    is_to_a_service: bool,
+    auth_key: Option<Vec<u8>>,
 }
 
 struct Base {
@@ -39,7 +49,7 @@ struct Base {
 pub struct Site {
     pub domain: Arc<Domain>,
     /// With what it was opened for, until a context is enabled and it can no longer move.
-    base: Mutex<(Base, Option<Wishes>)>,
+    base: Mutex<(Base, Option<Plan>)>,
     pub av: OnceLock<Arc<Av>>,
     /// Whether each of a scalable endpoint's contexts has been made, the rx ones first.
     made: Vec<AtomicBool>,
@@ -47,18 +57,24 @@ pub struct Site {
     pub common_lane: Option<Arc<Lane>>,
 }
 
-impl Wishes {
+impl Plan {
+    pub fn new(wishes: &Wishes, is_scalable: bool) -> Self {
+        let ep = &wishes.terms.ep;
+        Self {
+            kind: ep.type_,
+            contexts: [ep.tx_ctx_cnt, ep.rx_ctx_cnt]
+                .map(|it| if is_scalable { it.max(1) } else { 0 }),
+            source: wishes.source.clone(),
+            is_to_a_service: matches!(wishes.destination, Some(Name::Host(_))),
+            auth_key: wishes.auth_key.clone(),
+        }
+    }
+
     pub fn listener(&self) -> Option<SocketAddr> {
         match self.source {
             Some(Name::Host(address)) if self.source != Some(Name::ANY) => Some(address),
             _ => None,
         }
-    }
-
-    /// How many of tx and of rx the application may make.
-    fn contexts(&self, is_scalable: bool) -> [usize; 2] {
-        let ep = &self.terms.ep;
-        [ep.tx_ctx_cnt, ep.rx_ctx_cnt].map(|it| if is_scalable { it.max(1) } else { 0 })
     }
 
     fn builder(&self) -> Builder {
@@ -72,22 +88,22 @@ impl Wishes {
 
     /// A node and a service name a UDP socket.
     pub fn datagram_builder(&self) -> Builder {
-        let is_udp = self.has_service() || matches!(self.destination, Some(Name::Host(_)));
+        let is_udp = self.has_service() || self.is_to_a_service;
         if is_udp { self.builder().transports([Transport::Tcp]) } else { self.builder() }
     }
 }
 
 impl Base {
-    fn open(domain: &Domain, wishes: &Wishes, is_scalable: bool) -> Outcome<Self> {
-        if matches!(wishes.source, Some(Name::Reliable(_) | Name::Datagram(_))) {
+    fn open(domain: &Domain, plan: &Plan) -> Outcome<Self> {
+        if matches!(plan.source, Some(Name::Reliable(_) | Name::Datagram(_))) {
             return Errno(libc::EADDRNOTAVAIL).because(
                 "a name from fi_getname belongs to one endpoint; take a source from fi_getinfo",
             );
         }
-        let [tx, rx] = wishes.contexts(is_scalable);
-        match wishes.terms.ep.type_ {
-            FI_EP_DGRAM if !is_scalable && wishes.auth_key.is_none() => {
-                let datagrams = wishes.datagram_builder().open_movable_datagrams()?;
+        let [tx, rx] = plan.contexts;
+        match plan.kind {
+            FI_EP_DGRAM if tx + rx == 0 && plan.auth_key.is_none() => {
+                let datagrams = plan.datagram_builder().open_movable_datagrams()?;
                 let name = Name::Datagram(datagrams.address());
                 Ok(Self {
                     endpoint: None,
@@ -96,10 +112,10 @@ impl Base {
                 })
             }
             FI_EP_RDM | FI_EP_UNSPEC if tx.max(rx) <= offer::MOST_CONTEXTS => {
-                let builder = wishes.builder().rx_contexts(rx.max(1)).tx_contexts((tx + rx).max(1));
-                let endpoint = match wishes.auth_key.as_ref().or(domain.auth_key.as_ref()) {
+                let builder = plan.builder().rx_contexts(rx.max(1)).tx_contexts((tx + rx).max(1));
+                let endpoint = match plan.auth_key.as_ref().or(domain.auth_key.as_ref()) {
                     Some(key) => builder.job_key(key).open()?,
-                    None if wishes.has_service() => {
+                    None if plan.has_service() => {
                         tracing::warn!(
                             "whoever reaches the service is admitted; set FI_WEFTLINE_KEY"
                         );
@@ -120,16 +136,16 @@ impl Base {
 }
 
 impl Site {
-    pub fn open(domain: &Arc<Domain>, wishes: Wishes, is_scalable: bool) -> Outcome<Self> {
-        let base = Base::open(domain, &wishes, is_scalable)?;
-        let [tx, rx_contexts] = wishes.contexts(is_scalable);
+    pub fn open(domain: &Arc<Domain>, plan: Plan) -> Outcome<Self> {
+        let base = Base::open(domain, &plan)?;
+        let [tx, rx_contexts] = plan.contexts;
         let made = (0..tx + rx_contexts).map(|_| AtomicBool::new(false)).collect();
         let (domain, av) = (Arc::clone(domain), OnceLock::new());
         let common_lane =
             ([tx, rx_contexts] == [1, 1] && domain.all_lanes.is_some()).then(Lane::new);
         Ok(Self {
             domain,
-            base: Mutex::new((base, Some(wishes))),
+            base: Mutex::new((base, Some(plan))),
             av,
             made,
             rx_contexts,
@@ -143,12 +159,12 @@ impl Site {
 
     /// Moves it to another source. It stays where it was if that fails.
     pub fn rename(&self, source: Name) -> Outcome {
-        let (base, Some(wishes)) = &mut *lock(&self.base) else {
+        let (base, Some(plan)) = &mut *lock(&self.base) else {
             return Errno::BAD_STATE.because("set an endpoint's name before you enable it");
         };
-        if source != base.name && Some(&source) != wishes.source.as_ref() {
-            let moved = Wishes { source: Some(source), ..wishes.clone() };
-            (*base, *wishes) = (Base::open(&self.domain, &moved, !self.made.is_empty())?, moved);
+        if source != base.name && Some(&source) != plan.source.as_ref() {
+            let moved = Plan { source: Some(source), ..plan.clone() };
+            (*base, *plan) = (Base::open(&self.domain, &moved)?, moved);
         }
         Ok(())
     }
@@ -169,8 +185,8 @@ impl Site {
     }
 
     pub fn open_context(&self, index: usize) -> Outcome<Core> {
-        let (base, wishes) = &mut *lock(&self.base);
-        *wishes = None;
+        let (base, plan) = &mut *lock(&self.base);
+        *plan = None;
         match &base.endpoint {
             Some(it) => Ok(Core::Reliable(Box::new(it.token(index)?.open_movable()?))),
             None => base.datagrams.take().ok_or(Errno::BAD_STATE),

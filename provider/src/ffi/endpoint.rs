@@ -14,7 +14,7 @@ use crate::errno::{Errno, Outcome, check_flags};
 use crate::lane::{Atomic, COUNTED, Core, Lane, SENDING, State};
 use crate::name::{self, Name};
 use crate::offer::{self, Terms};
-use crate::site::Site;
+use crate::site::{Plan, Site};
 use crate::sys::*;
 use crate::waiter::Waiter;
 
@@ -274,8 +274,8 @@ unsafe fn make(domain: &Arc<Domain>, info: *mut fi_info, class: u32) -> Outcome<
     let wishes = unsafe { info::read(needed(info, "the fi_info")?) }
         .or_else(|why| Errno::INVALID.because(why))?;
     check(&wishes.terms)?;
-    let terms = wishes.terms;
-    Ok(Ep::new(&Arc::new(Site::open(domain, wishes, class == FI_CLASS_SEP)?), class, 0, terms))
+    let site = Site::open(domain, Plan::new(&wishes, class == FI_CLASS_SEP))?;
+    Ok(Ep::new(&Arc::new(site), class, 0, wishes.terms))
 }
 
 /// # Safety

@@ -7,7 +7,7 @@ use super::{PROVIDER, give, guard, slice, text};
 use crate::errno::{Errno, Outcome};
 use crate::name::{self, Name};
 use crate::offer::{self, NAME, Terms};
-use crate::site::Wishes;
+use crate::site::{Plan, Wishes};
 use crate::sys::*;
 
 /// libfabric's own flag, by which `ofi_rxd` and its kin look for a provider to run on. They would be listed first.
@@ -98,8 +98,9 @@ fn write(terms: &Terms, wishes: &Wishes, domain_key: Option<&[u8]>) -> Outcome<*
 
 /// The longest datagram, which only an endpoint can tell.
 fn datagram_len(wishes: &Wishes) -> Result<usize, String> {
-    let mut builder = wishes.datagram_builder();
-    if let Some(address) = wishes.listener() {
+    let plan = Plan::new(wishes, false);
+    let mut builder = plan.datagram_builder();
+    if let Some(address) = plan.listener() {
         builder = builder.listen((address.ip(), 0));
     }
     builder.open_movable_datagrams().map(|it| it.max_len()).map_err(|error| error.to_string())
