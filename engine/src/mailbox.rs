@@ -222,6 +222,7 @@ pub(crate) enum Mail {
     /// The user dropped a window's handle.
     WindowDropped {
         key: u64,
+        counters: std::sync::Arc<crate::counter::Table>,
     },
 }
 

@@ -287,7 +287,8 @@ impl Window {
 
 impl Drop for Window {
     fn drop(&mut self) {
-        self.desk.deliver(Mail::WindowDropped { key: self.key.secret });
+        let (key, counters) = (self.key.secret, Arc::clone(&self.counters));
+        self.desk.deliver(Mail::WindowDropped { key, counters });
     }
 }
 

@@ -297,7 +297,9 @@ impl Protocol {
                 Mail::Traded { handle, terms, mapped } => {
                     self.on_traded(handle, terms.map(|it| *it), mapped)
                 }
-                Mail::WindowDropped { key } => self.on_window_dropped(wires, key),
+                Mail::WindowDropped { key, counters } => {
+                    self.on_window_dropped(wires, key, &counters)
+                }
             }
         }
     }

@@ -285,8 +285,10 @@ impl Protocol {
         Ok(self.request_change(wires, key, Loss::Window))
     }
 
-    pub(super) fn on_window_dropped(&mut self, wires: &mut Wires, key: u64) {
-        if self.open(key).is_ok() {
+    /// A later window may have the same number, and is told apart by its counters.
+    pub(super) fn on_window_dropped(&mut self, wires: &mut Wires, key: u64, counters: &Arc<Table>) {
+        let is_same = self.served.get(&key).is_some_and(|it| Arc::ptr_eq(&it.counters, counters));
+        if is_same && self.open(key).is_ok() {
             self.begin_change(wires, key, Loss::Window, None);
         }
     }
