@@ -30,7 +30,13 @@ pub struct Region {
 
 impl Region {
     pub fn rights(&self) -> Option<Rights> {
-        match (self.access & FI_REMOTE_READ != 0, self.access & FI_REMOTE_WRITE != 0) {
+        self.rights_under(self.access)
+    }
+
+    /// What peers may do to it through an endpoint with these capabilities.
+    pub fn rights_under(&self, caps: u64) -> Option<Rights> {
+        let access = self.access & caps;
+        match (access & FI_REMOTE_READ != 0, access & FI_REMOTE_WRITE != 0) {
             (true, true) => Some(Rights::ALL),
             (true, false) => Some(Rights::READ),
             (false, true) => Some(Rights::WRITE | Rights::ATOMIC),

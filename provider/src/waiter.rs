@@ -40,6 +40,8 @@ pub struct Waiter {
     pub kind: fi_wait_obj,
     bed: Option<Bed>,
     is_armed: AtomicBool,
+    /// A thread is asleep on the bed. Others nap, since arming would take its wake-up.
+    is_taken: AtomicBool,
 }
 
 fn watch(set: &OwnedFd, descriptor: impl std::os::fd::AsFd) -> rustix::io::Result<()> {
@@ -61,8 +63,16 @@ impl Waiter {
             }
             _ => return Errno::UNSUPPORTED.because("wait_obj must be NONE, UNSPEC, FD or YIELD"),
         };
-        let (lanes, needs_all_lanes, is_armed) = Default::default();
-        Ok(Self { domain: Arc::clone(domain), lanes, needs_all_lanes, kind, bed, is_armed })
+        let (lanes, needs_all_lanes, is_armed, is_taken) = Default::default();
+        Ok(Self {
+            domain: Arc::clone(domain),
+            lanes,
+            needs_all_lanes,
+            kind,
+            bed,
+            is_armed,
+            is_taken,
+        })
     }
 
     pub fn descriptor(&self) -> Outcome<RawFd> {
@@ -120,7 +130,10 @@ impl Waiter {
         let began = Instant::now();
         loop {
             let turn = self.domain.turn();
-            self.is_armed.store(false, Relaxed);
+            let is_taken = self.is_taken.load(SeqCst);
+            if !is_taken {
+                self.is_armed.store(false, Relaxed);
+            }
             self.progress();
             let (answer, waited) = (check(), began.elapsed());
             if answer.is_some() || waited >= timeout {
@@ -129,11 +142,17 @@ impl Waiter {
             if waited < SPIN {
                 continue;
             }
+            if is_taken {
+                drop(turn);
+                std::thread::sleep(NAP);
+                continue;
+            }
             let rest = self.arm();
             if let Some(answer) = check() {
                 self.progress();
                 return Ok(Some(answer));
             }
+            self.is_taken.store(true, SeqCst);
             drop(turn);
             let longest = if rest == Rest::Nap { NAP } else { Duration::from_secs(1) };
             match self.bed.as_ref().filter(|_| rest != Rest::Busy) {
@@ -143,6 +162,7 @@ impl Waiter {
                 }
                 None => std::thread::yield_now(),
             }
+            self.is_taken.store(false, SeqCst);
         }
     }
 }

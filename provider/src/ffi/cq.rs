@@ -94,7 +94,7 @@ unsafe fn put<T>(array: *mut c_void, at: usize, value: T) {
 #[inline(always)]
 unsafe fn poll(cq: &Cq, to: *mut c_void, count: usize, sources: *mut fi_addr_t) -> Outcome<usize> {
     let _turn = cq.waiter.domain.turn();
-    if cq.len() < count.max(1) {
+    if count == 0 || cq.len() < count {
         cq.waiter.progress();
     }
     // SAFETY: the caller's promise.

@@ -35,9 +35,7 @@ impl State {
         {
             tracing::info!("each long operation registers its own part of a region: {error}");
         }
-        if let Some(rights) =
-            region.rights().filter(|_| self.caps & (FI_REMOTE_READ | FI_REMOTE_WRITE) != 0)
-        {
+        if let Some(rights) = region.rights_under(self.caps) {
             let window = region.open_window(context, rights, self.caps & FI_RMA_EVENT != 0)?;
             let served = Served { window, region: Arc::clone(region), closing: None };
             self.windows.served.insert(region.key, served);
