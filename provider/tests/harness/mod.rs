@@ -25,14 +25,26 @@ pub fn provider_path() -> PathBuf {
     }
 }
 
-/// A command that finds the provider and keeps to `transport`. It listens on loopback, but for verbs,
-/// which runs in the guest or on Soft-RoCE.
+/// A command that finds the provider and keeps to `transport`, and listens on loopback.
 pub fn command(program: impl AsRef<OsStr>, transport: &str) -> Command {
     let mut command = Command::new(program);
     command.env("FI_PROVIDER_PATH", provider_path()).env("FI_PROVIDER", "weftline");
     command.env("WEFTLINE_TRANSPORT", transport).env("WEFTLINE_LISTEN", "127.0.0.1:0");
     command.env("FI_LOG_LEVEL", "warn");
+    if transport == "verbs" {
+        let devices = env::var("WEFT_TEST_DEVICES").expect("WEFT_TEST_DEVICES names a device");
+        command.env("WEFTLINE_DEVICE", devices.split(',').next().unwrap());
+    }
     command
+}
+
+/// Runs a command that must succeed, and returns what it printed.
+#[track_caller]
+pub fn succeed(command: &mut Command) -> String {
+    let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
+    let [out, log] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+    assert!(output.status.success(), "{command:?}: {}\n{out}{log}", output.status);
+    out.into_owned()
 }
 
 fn modified(path: &Path) -> Option<SystemTime> {
