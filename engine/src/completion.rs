@@ -151,11 +151,18 @@ impl Completion {
         self.kind.is_event().then_some(self.word)
     }
 
+    /// Whether it is the event of a peer's fetching atomic, rather than of a plain one.
+    #[inline]
+    pub fn is_remote_fetch(&self) -> bool {
+        self.kind == Kind::RemoteAtomic && self.has_fetched
+    }
+
     /// The old value that a fetching atomic found, or the operation's error.
     #[inline]
     pub fn fetched<T: Number>(&self) -> Result<T> {
         self.result.clone()?;
-        let bits = (self.has_fetched && self.len == size_of::<T>()).then_some(self.word);
+        let is_own = self.has_fetched && !self.kind.is_event();
+        let bits = (is_own && self.len == size_of::<T>()).then_some(self.word);
         bits.map(T::with_bits)
             .ok_or_else(|| Error::invalid("the operation did not fetch a number of that size"))
     }

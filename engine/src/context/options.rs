@@ -26,6 +26,14 @@ macro_rules! tx_options {
             self
         }
 
+        /// A [`fence`](Self::fence) that also waits until earlier long messages on its link have been
+        /// received. A peer that never posts their receives holds up the link.
+        #[inline]
+        pub fn strict_fence(mut self) -> Self {
+            (self.options.fence, self.options.is_strict) = (true, true);
+            self
+        }
+
         /// Gives no completion unless it fails. Its buffer is dropped, and so goes back to its pool.
         #[inline]
         pub fn silent(mut self) -> Self {

@@ -98,6 +98,11 @@ impl Protocol {
             (Awaits::Start, Task::Send { paid: false, .. }) => {
                 format!("{name} has given no credit for the message; is it posting receives?")
             }
+            (Awaits::Start, _) if op.options.fence && op.options.is_strict => {
+                format!(
+                    "its strict fence waits for earlier operations; is {name} posting receives?"
+                )
+            }
             (Awaits::Start, _) if op.options.fence => {
                 format!("its fence waits for earlier operations to reach {name}; is it polling?")
             }

@@ -89,7 +89,12 @@ impl Protocol {
         let link = &self.links[id];
         // Elsewhere all that follows is led by a frame, and the target handles frames in order.
         let mark = if link.wire.is_direct() { link.effects } else { Mark::default() };
-        if !(link.starved.is_empty() && link.accesses == 0 && link.confirmed.covers(mark)) {
+        // Those that are alive and not in the queue, which this one heads unless it is empty, are older.
+        let is_held =
+            self.ops[index].options.is_strict && link.live as usize > link.waiting.len().max(1);
+        if is_held
+            || !(link.starved.is_empty() && link.accesses == 0 && link.confirmed.covers(mark))
+        {
             return self.probe(wires, id, mark);
         }
         self.ops[index].options.fence = false;

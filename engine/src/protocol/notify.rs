@@ -15,7 +15,7 @@ impl Protocol {
         let (kind, right) = match note.touch {
             Touch::Write => (Kind::RemoteWrite, Rights::WRITE),
             Touch::Read => (Kind::RemoteRead, Rights::READ),
-            Touch::Atomic => (Kind::RemoteAtomic, Rights::ATOMIC),
+            Touch::Atomic | Touch::Fetch => (Kind::RemoteAtomic, Rights::ATOMIC),
         };
         if !served.options.rights.contains(right) || isize::try_from(note.len).is_err() {
             return Err("a notification of an access that cannot have happened");
@@ -40,6 +40,7 @@ impl Protocol {
             source: Some(self.links[id].target),
             immediate: event.immediate,
             word: event.offset,
+            has_fetched: note.touch == Touch::Fetch,
             ..Completion::new(Request::new(ENDED, 0), served.options.user, kind, Ok(()))
         });
         self.event_links.push_back(Some(id));

@@ -21,6 +21,8 @@ pub(crate) struct Options {
     /// Only a failure is reported.
     pub(crate) silent: bool,
     pub(crate) fence: bool,
+    /// The fence waits for long messages too.
+    pub(crate) is_strict: bool,
     pub(crate) counter: Option<Counter>,
 }
 

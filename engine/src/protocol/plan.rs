@@ -45,7 +45,8 @@ impl Verb {
         match self {
             Self::Read => (Touch::Read, Rights::READ),
             Self::Write => (Touch::Write, Rights::WRITE),
-            Self::Atomic { .. } => (Touch::Atomic, Rights::ATOMIC),
+            Self::Atomic { fetch: false, .. } => (Touch::Atomic, Rights::ATOMIC),
+            Self::Atomic { fetch: true, .. } => (Touch::Fetch, Rights::ATOMIC),
         }
     }
 }

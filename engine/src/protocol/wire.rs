@@ -59,6 +59,7 @@ pub(super) enum Touch {
     Write,
     Read,
     Atomic,
+    Fetch,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -259,7 +260,8 @@ impl Note {
         let [first] = take(bytes).filter(|&[first]| {
             first < 2 * HAS_IMMEDIATE && first & (HAS_EVENT | HAS_IMMEDIATE) != HAS_IMMEDIATE
         })?;
-        let touch = *[Touch::Write, Touch::Read, Touch::Atomic].get(usize::from(first & 3))?;
+        let touch =
+            [Touch::Write, Touch::Read, Touch::Atomic, Touch::Fetch][usize::from(first & 3)];
         let (len, counter) = (word(bytes)?, optional(first & HAS_COUNTER, bytes, half)?);
         let (offset, immediate) = (
             optional(first & HAS_EVENT, bytes, word)?,

@@ -78,6 +78,8 @@ fn each_access_is_reported(fabric: Fabric, options: WindowOptions, events: bool,
             assert_eq!((event.kind, event.offset(), event.len), (theirs, Some(offset), len));
             assert_eq!((event.source, event.user), (Some(pair.to_a.context(0)), USER));
             assert!(event.immediate.is_none() && event.buffer.is_none());
+            assert_eq!(event.is_remote_fetch(), (own, len) == (Kind::Atomic, 8));
+            assert!(event.fetched::<u64>().is_err() && !done.is_remote_fetch());
         }
         assert_no_more_events(&mut pair);
         assert_eq!(window.accesses().map(Counter::get), counts.then_some(number));

@@ -18,6 +18,7 @@ suite! {
         a_fence_lifts_earlier_writes_to_its_level,
         a_fence_lifts_earlier_sends_to_its_level,
         a_fence_does_not_wait_for_a_match,
+        a_strict_fence_waits_until_a_long_send_is_received,
         a_fence_holds_only_its_own_link,
         fences_on_both_sides_hold_back_no_reply,
         a_waiting_fence_fails_with_its_link,
@@ -219,6 +220,31 @@ fn a_fence_does_not_wait_for_a_match(fabric: Fabric) {
         assert_pending(&mut pair, unmatched);
         assert_bytes(pair.receive(Tag(1), len).data(), &pattern(0, len));
         pair.finish(A, unmatched);
+    }
+}
+
+fn a_strict_fence_waits_until_a_long_send_is_received(fabric: Fabric) {
+    let mut pair = Pair::new(fabric);
+    let (_window, remote) = pair.attached(vec![0], Rights::WRITE);
+    let len = fabric.scale(2 * MIB, LONG);
+    for (round, is_posted) in [false, true, true].into_iter().enumerate() {
+        let early = is_posted.then(|| pair.recv(Tag(1), len));
+        let long = pair.a.send(pair.to_b, pattern(round, len)).tag(Tag(1));
+        let long = long.level(Level::Inject).post().unwrap();
+        let fenced = match round {
+            1 => pair.a.send(pair.to_b, vec![1]).strict_fence().level(Level::Delivery).post(),
+            _ => pair.a.write(remote, 0, vec![1]).strict_fence().level(Level::Delivery).post(),
+        };
+        let fenced = fenced.unwrap();
+        // Neither this nor its match is waited for.
+        pair.a.send(pair.to_b, vec![2]).tag(Tag(2)).level(Level::Match).post().unwrap();
+        let recv = early.unwrap_or_else(|| {
+            assert_pending(&mut pair, fenced);
+            pair.recv(Tag(1), len)
+        });
+        finish_early(&mut pair, fenced);
+        assert!(pair.a.take_request(long).is_some());
+        assert_bytes(pair.b.take_request(recv).unwrap().data(), &pattern(round, len));
     }
 }
 
