@@ -67,7 +67,7 @@ impl Av {
     /// Teaches an enabled lane every address, now and later.
     pub fn admit(&self, lane: &Arc<Lane>) {
         let mut table = lock(&self.table);
-        let mut state = lane.enter();
+        let mut state = lane.visit();
         table.names.iter().enumerate().for_each(|(index, name)| state.learn(index, name.as_ref()));
         table.lanes.push(Arc::clone(lane));
     }

@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::ffi::CString;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 
 use crate::domain::Domain;
 use crate::errno::{Errno, Outcome, check_flags};
@@ -45,7 +46,9 @@ pub struct Cq {
     size: usize,
     pub format: fi_cq_format,
     pub has_threshold: bool,
-    pub is_signalled: AtomicBool,
+    /// How often it has been signalled, and whether no wait has ended for that yet.
+    signals: AtomicU32,
+    is_signalled: AtomicBool,
     /// The `err_data` of the last error that was read.
     pub last_text: Serial<CString>,
 }
@@ -63,9 +66,26 @@ impl Cq {
             size: attr.size.max(LEAST_SIZE),
             format: attr.format,
             has_threshold: attr.wait_cond == FI_CQ_COND_THRESHOLD,
+            signals: AtomicU32::new(0),
             is_signalled: AtomicBool::new(false),
             last_text: Serial::default(),
         })
+    }
+
+    /// Ends every wait, or the next if there is none.
+    pub fn signal(&self) {
+        self.is_signalled.store(true, Release);
+        self.signals.fetch_add(1, Release);
+        self.waiter.wake();
+    }
+
+    /// For a wait that starts now: a test of whether a signal has ended it.
+    pub fn listen(&self) -> impl Fn() -> bool {
+        let before = self.signals.load(Acquire);
+        move || {
+            let is_new = self.signals.load(Acquire) != before;
+            (self.is_signalled.load(Acquire) && self.is_signalled.swap(false, AcqRel)) || is_new
+        }
     }
 
     #[inline(always)]

@@ -53,6 +53,12 @@ pub struct Pass<'g, T> {
     visitor: Option<MutexGuard<'g, ()>>,
 }
 
+impl<T: Default> Default for Gate<T> {
+    fn default() -> Self {
+        Self::new(T::default())
+    }
+}
+
 impl<T> Gate<T> {
     pub fn new(value: T) -> Self {
         let (inside, wanted, visitors) = Default::default();

@@ -13,7 +13,7 @@ pub const BUFFERED: usize = 64 << 20;
 const LONGEST: usize = 1 << 40;
 const MANY: usize = 1 << 16;
 
-const PRIMARY: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
+pub const PRIMARY: u64 = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
 const MESSAGES: u64 = FI_SEND | FI_RECV;
 const ACCESSES: u64 = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 const REACH: u64 = FI_LOCAL_COMM | FI_REMOTE_COMM;
@@ -69,6 +69,12 @@ pub fn imply(mut caps: u64) -> u64 {
         caps |= if caps & kinds != 0 && caps & modifiers == 0 { modifiers } else { 0 };
     }
     caps
+}
+
+/// The share of an endpoint's `caps` that a half gets, if it asks for `own` and could have `all`.
+pub fn share(own: u64, caps: u64, all: u64) -> u64 {
+    let kinds = if own & PRIMARY == 0 { caps & PRIMARY } else { 0 };
+    caps & all & if own == 0 { all } else { imply(own | kinds) }
 }
 
 /// Everything that an endpoint can do. `datagram_len` is the longest, if it is for those.
@@ -189,7 +195,7 @@ pub fn grant(hints: &Terms, version: u32, datagram_len: Option<usize>) -> Result
     let caps = imply(or(asked, usual) | kinds) | free;
     let order = terms.tx.msg_order & FREE_ORDER | hints.tx.msg_order | hints.rx.msg_order;
     let Terms { tx, rx, ep, domain, .. } = &mut terms;
-    let half = |asked, all| (imply(or(asked, caps)) | free) & caps & all;
+    let half = |asked, all| share(asked, caps, all) | free & all;
     (tx.caps, rx.caps) = (half(hints.tx.caps, TX_CAPS), half(hints.rx.caps, RX_CAPS));
     (tx.op_flags, rx.op_flags) = (hints.tx.op_flags, hints.rx.op_flags);
     (tx.msg_order, rx.msg_order) = (order, order);

@@ -4,7 +4,9 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use weftline::{Context, MAX_COUNTERS, Memory, Request, Rights, Window, WindowOptions};
+use weftline::{
+    Context, EAGER_LIMIT, MAX_COUNTERS, Memory, Request, Rights, Window, WindowOptions,
+};
 
 use crate::counter::Counter;
 use crate::domain::Domain;
@@ -19,6 +21,8 @@ pub const VAST: usize = 1 << 44;
 const PATIENCE: Duration = Duration::from_secs(30);
 
 pub struct Region {
+    /// Its descriptor, and its windows' `user` value. Unlike a key, it is never used again.
+    pub serial: usize,
     pub key: u64,
     pub access: u64,
     pub memory: Memory,
@@ -48,13 +52,22 @@ impl Region {
         self.memory.len() >= VAST
     }
 
+    /// Whether its descriptor can spare an operation a registration.
+    pub fn is_useful_locally(&self) -> bool {
+        self.memory.len() > EAGER_LIMIT && !self.is_vast()
+    }
+
+    fn concerns_lanes(&self) -> bool {
+        self.rights().is_some() || self.is_useful_locally()
+    }
+
     pub fn open_window(
         &self,
         context: &mut Context,
         rights: Rights,
         events: bool,
     ) -> Outcome<Window> {
-        let options = WindowOptions::new(rights).numbered(self.key).user(self.key);
+        let options = WindowOptions::new(rights).numbered(self.key).user(self.serial as u64);
         let options = options.counters(self.notifications.load(Ordering::Relaxed));
         let options = if events { options.events() } else { options };
         let options = if self.is_vast() { options.unregistered() } else { options };
@@ -84,14 +97,18 @@ fn change(lanes: &[Arc<Lane>], start: impl Fn(&mut State) -> Outcome<Option<Requ
 }
 
 impl Domain {
+    /// Gives the region its serial number.
     pub fn register(&self, region: Region) -> Outcome<Arc<Region>> {
-        let (mut members, region) = (lock(&self.members), Arc::new(region));
-        if region.rights().is_some() {
-            if members.regions.contains_key(&region.key) {
-                return Errno::NO_KEY.because(format_args!("the key {} is in use", region.key));
-            }
-            members.regions.insert(region.key, Some(Arc::clone(&region)));
+        let mut members = lock(&self.members);
+        if region.rights().is_some() && !members.keys.insert(region.key) {
+            return Errno::NO_KEY.because(format_args!("the key {} is in use", region.key));
         }
+        members.last_serial += 1;
+        let region = Arc::new(Region { serial: members.last_serial, ..region });
+        if !region.concerns_lanes() {
+            return Ok(region);
+        }
+        members.regions.insert(region.serial, Arc::clone(&region));
         let served = members.lanes.iter().try_for_each(|lane| lane.visit().serve(&region));
         drop(members);
         served.or_else(|errno| self.deregister(&region).and(Err(errno))).map(|()| region)
@@ -99,13 +116,15 @@ impl Domain {
 
     /// Returns when no peer can touch the memory.
     pub fn deregister(&self, region: &Region) -> Outcome {
-        if region.rights().is_some() {
+        if region.concerns_lanes() {
             let mut members = lock(&self.members);
-            members.regions.insert(region.key, None);
+            members.regions.remove(&region.serial);
             let lanes = members.lanes.clone();
             drop(members);
-            change(&lanes, |state| state.close_window(region.key))?;
-            lock(&self.members).regions.remove(&region.key);
+            change(&lanes, |state| state.close_region(region.serial))?;
+        }
+        if region.rights().is_some() {
+            lock(&self.members).keys.remove(&region.key);
         }
         Ok(())
     }
@@ -117,7 +136,6 @@ impl Domain {
             return Errno::INVALID.because(limit);
         }
         region.notifications.store(count, Ordering::Relaxed);
-        let lanes = lock(&self.members).lanes.clone();
-        change(&lanes, |state| state.resize_counters(region.key, count))
+        change(&self.lanes(), |state| state.resize_counters(region.serial, count))
     }
 }

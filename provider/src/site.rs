@@ -184,6 +184,11 @@ impl Site {
         }
     }
 
+    /// Whether a context that would share the common lane may still be made.
+    pub fn awaits_twin(&self) -> bool {
+        self.common_lane.is_some() && self.made.iter().any(|it| !it.load(Ordering::Relaxed))
+    }
+
     pub fn open_context(&self, index: usize) -> Outcome<Core> {
         let (base, plan) = &mut *lock(&self.base);
         *plan = None;

@@ -3,11 +3,12 @@
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
+use foldhash::HashMap;
 use weftline::{Buffer, Destination, EAGER_LIMIT, Gather, Memory, Payload, Scatter};
 
 use crate::errno::{Errno, Outcome};
 use crate::offer::IOV_LIMIT;
-use crate::region::{Region, VAST};
+use crate::region::VAST;
 
 /// Some bytes of the application's.
 #[derive(Clone, Copy)]
@@ -84,12 +85,15 @@ pub unsafe fn region(start: *const c_void, len: usize) -> Outcome<(Memory, usize
     Ok((Memory::new(buffer), first.addr().get().saturating_sub(start.addr())))
 }
 
+/// The memory of the regions that a lane knows, by their descriptors.
+pub type Described = HashMap<usize, Memory>;
+
 /// The local side of an operation.
 #[derive(Clone, Copy)]
 pub struct Parts<'a> {
     spans: &'a [Span],
-    /// The descriptor of the first.
-    region: Option<&'a Region>,
+    /// That of the first. Without `FI_MR_LOCAL`, an application may pass anything.
+    descriptor: usize,
     pub len: usize,
 }
 
@@ -97,14 +101,9 @@ pub struct Parts<'a> {
 pub type Spans = [Span; IOV_LIMIT];
 
 impl<'a> Parts<'a> {
-    /// # Safety
-    ///
-    /// `descriptor` must be null, or that of an open region.
     #[inline(always)]
-    pub unsafe fn new(spans: &'a [Span], descriptor: *mut c_void) -> Self {
-        // SAFETY: a descriptor points at its region.
-        let region = unsafe { descriptor.cast::<Region>().as_ref() };
-        Self { spans, region, len: spans.iter().map(|span| span.len).sum() }
+    pub fn new(spans: &'a [Span], descriptor: usize) -> Self {
+        Self { spans, descriptor, len: spans.iter().map(|span| span.len).sum() }
     }
 
     #[inline(always)]
@@ -130,28 +129,28 @@ impl<'a> Parts<'a> {
 
     /// A long operation would otherwise register its bytes on verbs.
     #[inline(always)]
-    fn registered(&self, span: Span) -> Option<Memory> {
-        let memory = &self.region.filter(|it| span.len > EAGER_LIMIT && !it.is_vast())?.memory;
+    fn registered(&self, span: Span, regions: &Described) -> Option<Memory> {
+        let memory = (span.len > EAGER_LIMIT).then(|| regions.get(&self.descriptor))??;
         let offset = span.address().checked_sub(memory.as_ptr().addr())?;
         memory.slice(offset..offset + span.len).ok()
     }
 
     #[inline(always)]
-    pub fn payload(&self) -> Outcome<Payload> {
+    pub fn payload(&self, regions: &Described) -> Outcome<Payload> {
         match self.single() {
-            Some(span) => {
-                Ok(self.registered(span).map_or_else(|| span.buffer().into(), Payload::from))
-            }
+            Some(span) => Ok(self
+                .registered(span, regions)
+                .map_or_else(|| span.buffer().into(), Payload::from)),
             None => Ok(Gather::new(self.spans.iter().map(|span| span.buffer()))?.into()),
         }
     }
 
     #[inline(always)]
-    pub fn destination(&self) -> Outcome<Destination> {
+    pub fn destination(&self, regions: &Described) -> Outcome<Destination> {
         match self.single() {
-            Some(span) => {
-                Ok(self.registered(span).map_or_else(|| span.buffer().into(), Destination::from))
-            }
+            Some(span) => Ok(self
+                .registered(span, regions)
+                .map_or_else(|| span.buffer().into(), Destination::from)),
             None => {
                 Ok(Scatter::new(self.spans.iter().map(|span| Memory::new(span.buffer())))?.into())
             }

@@ -10,12 +10,13 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, epoll, eventfd, poll};
 
 use crate::domain::Domain;
 use crate::errno::{Errno, Outcome};
-use crate::gate::Serial;
+use crate::gate::Gate;
 use crate::lane::Lane;
 use crate::sys::*;
 
 const SPIN: Duration = Duration::from_micros(50);
 const NAP: Duration = Duration::from_micros(200);
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
 /// How a lane may be waited for. The worst is the least.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +27,30 @@ pub enum Rest {
     Sleep,
 }
 
+/// The lanes that a call makes progress on. Any thread may change them, unless it is in a lane.
+#[derive(Default)]
+pub struct Lanes(Gate<Vec<Arc<Lane>>>);
+
+impl Lanes {
+    pub fn add(&self, lane: &Arc<Lane>) {
+        let mut lanes = self.0.visit();
+        if !lanes.iter().any(|other| Arc::ptr_eq(other, lane)) {
+            lanes.push(Arc::clone(lane));
+        }
+    }
+
+    pub fn remove(&self, lane: &Arc<Lane>) {
+        self.0.visit().retain(|other| !Arc::ptr_eq(other, lane));
+    }
+}
+
+/// What a signal does to a wait.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum OnSignal {
+    End,
+    GoOn,
+}
+
 struct Bed {
     /// The bell, and each lane's descriptor.
     set: OwnedFd,
@@ -34,7 +59,7 @@ struct Bed {
 
 pub struct Waiter {
     pub domain: Arc<Domain>,
-    pub lanes: Serial<Vec<Arc<Lane>>>,
+    pub lanes: Lanes,
     /// It counts accesses to a region, which any lane may serve.
     pub needs_all_lanes: AtomicBool,
     pub kind: fi_wait_obj,
@@ -82,7 +107,7 @@ impl Waiter {
     #[inline(always)]
     fn each_lane(&self, act: impl FnMut(&Arc<Lane>)) {
         let all = self.domain.all_lanes.as_ref().filter(|_| self.needs_all_lanes.load(Relaxed));
-        all.unwrap_or(&self.lanes).borrow().iter().for_each(act);
+        all.unwrap_or(&self.lanes).0.enter().iter().for_each(act);
     }
 
     #[inline(always)]
@@ -90,7 +115,7 @@ impl Waiter {
         self.each_lane(|lane| lane.progress());
     }
 
-    /// Ends a sleep. It is for a caller that has the domain's turn.
+    /// Ends a sleep. It is for a caller that has the domain's turn, or is in one of its lanes.
     #[inline(always)]
     pub fn stir(&self) {
         if self.is_armed.load(Relaxed) {
@@ -108,14 +133,22 @@ impl Waiter {
         }
     }
 
-    /// Readies the descriptor. What is waited for must be checked after this.
+    /// Readies the descriptor, or else makes progress. What is waited for must be checked after this.
     pub fn arm(&self) -> Rest {
-        let Some(bed) = &self.bed else { return Rest::Busy };
-        let _ = rustix::io::read(&bed.bell, &mut [0; 8]);
-        self.is_armed.store(true, Relaxed);
-        fence(SeqCst);
-        let mut rest = Rest::Sleep;
-        self.each_lane(|lane| rest = rest.min(lane.enter().arm(|it| watch(&bed.set, it).is_ok())));
+        let mut rest = Rest::Busy;
+        if let Some(bed) = &self.bed {
+            let _ = rustix::io::read(&bed.bell, &mut [0; 8]);
+            self.is_armed.store(true, Relaxed);
+            fence(SeqCst);
+            rest = Rest::Sleep;
+            self.each_lane(|lane| {
+                rest = rest.min(lane.enter().arm(|it| watch(&bed.set, it).is_ok()))
+            });
+        }
+        if rest != Rest::Sleep {
+            self.is_armed.store(false, Relaxed);
+            self.progress();
+        }
         rest
     }
 
@@ -124,45 +157,44 @@ impl Waiter {
     pub fn wait<T>(
         &self,
         timeout_ms: i32,
+        on_signal: OnSignal,
         mut check: impl FnMut() -> Option<T>,
-    ) -> Outcome<Option<T>> {
+    ) -> Option<T> {
         let timeout = timeout_ms.try_into().map_or(Duration::MAX, Duration::from_millis);
-        let began = Instant::now();
+        let (began, mut waited) = (Instant::now(), Duration::ZERO);
         loop {
             let turn = self.domain.turn();
-            let is_taken = self.is_taken.load(SeqCst);
-            if !is_taken {
-                self.is_armed.store(false, Relaxed);
-            }
-            self.progress();
-            let (answer, waited) = (check(), began.elapsed());
-            if answer.is_some() || waited >= timeout {
-                return Ok(answer);
-            }
-            if waited < SPIN {
-                continue;
-            }
-            if is_taken {
-                drop(turn);
-                std::thread::sleep(NAP);
-                continue;
-            }
-            let rest = self.arm();
-            if let Some(answer) = check() {
+            let rest = if waited < SPIN || self.is_taken.load(SeqCst) {
                 self.progress();
-                return Ok(Some(answer));
+                (waited >= SPIN).then_some(Rest::Nap)
+            } else {
+                Some(self.arm())
+            };
+            let answer = check();
+            waited = began.elapsed();
+            if answer.is_some() || waited >= timeout {
+                return answer;
             }
-            self.is_taken.store(true, SeqCst);
+            let bed = self.bed.as_ref().filter(|_| rest == Some(Rest::Sleep));
+            bed.inspect(|_| self.is_taken.store(true, SeqCst));
             drop(turn);
-            let longest = if rest == Rest::Nap { NAP } else { Duration::from_secs(1) };
-            match self.bed.as_ref().filter(|_| rest != Rest::Busy) {
-                Some(bed) => {
-                    let time = longest.min(timeout - waited).try_into().ok();
-                    let _ = poll(&mut [PollFd::new(&bed.set, PollFlags::IN)], time.as_ref());
+            let slept = match (bed, rest) {
+                (Some(bed), _) => {
+                    let time = LONGEST_SLEEP.min(timeout - waited).try_into().ok();
+                    let slept = poll(&mut [PollFd::new(&bed.set, PollFlags::IN)], time.as_ref());
+                    self.is_taken.store(false, SeqCst);
+                    slept
                 }
-                None => std::thread::yield_now(),
+                (_, Some(Rest::Nap)) => poll(&mut [], NAP.try_into().ok().as_ref()),
+                (_, Some(_)) => {
+                    std::thread::yield_now();
+                    continue;
+                }
+                (_, None) => continue,
+            };
+            if slept == Err(rustix::io::Errno::INTR) && on_signal == OnSignal::End {
+                return None;
             }
-            self.is_taken.store(false, SeqCst);
         }
     }
 }

@@ -2,8 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::AcqRel;
 
 use super::cq::control_wait;
 use super::handle::{Object, Table, check_unused, own, publish, table};
@@ -39,10 +38,6 @@ static OPS: Table<fi_ops_cntr> = Table(fi_ops_cntr {
     seterr: Some(change::<true, false>),
 });
 
-fn word(counter: &Counter, of_errors: bool) -> &AtomicU64 {
-    if of_errors { &counter.errors } else { &counter.count }
-}
-
 unsafe extern "C" fn read<const ERRORS: bool>(counter: *mut fid_cntr) -> u64 {
     // SAFETY: the contract.
     let counter = unsafe { own::<Arc<Counter>>(counter) };
@@ -51,7 +46,7 @@ unsafe extern "C" fn read<const ERRORS: bool>(counter: *mut fid_cntr) -> u64 {
         counter.waiter.progress();
         Ok(())
     });
-    word(counter, ERRORS).load(Acquire)
+    counter.read(ERRORS)
 }
 
 unsafe extern "C" fn change<const ERRORS: bool, const ADDS: bool>(
@@ -60,7 +55,7 @@ unsafe extern "C" fn change<const ERRORS: bool, const ADDS: bool>(
 ) -> c_int {
     // SAFETY: the contract.
     let counter = unsafe { own::<Arc<Counter>>(counter) };
-    let word = word(counter, ERRORS);
+    let word = counter.word(ERRORS);
     let _old = if ADDS { word.fetch_add(value, AcqRel) } else { word.swap(value, AcqRel) };
     counter.waiter.wake();
     0
@@ -73,7 +68,7 @@ entry_points! {
             return Errno::UNSUPPORTED.because("a counter counts completions, and takes no flags");
         }
         let waiter = Waiter::new(domain::of(domain), attr.wait_obj)?;
-        let counter = Arc::new(Counter { waiter, count: 0.into(), errors: 0.into() });
+        let counter = Arc::new(Counter::new(waiter));
         publish(place, (FI_CLASS_CNTR, context), counter, |fid| fid_cntr { fid, ops: OPS.get() })
     }
 

@@ -3,14 +3,13 @@
 use std::ffi::{CStr, CString, c_char, c_int, c_void};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Release};
 
 use super::handle::{Object, Table, check_unused, own, publish, table};
 use super::{domain, entry_points, fill_text, give, guard, needed};
 use crate::cq::{Cq, Entry};
 use crate::errno::{Errno, Outcome};
 use crate::sys::*;
-use crate::waiter::Waiter;
+use crate::waiter::{OnSignal, Waiter};
 
 /// # Safety
 ///
@@ -114,13 +113,12 @@ unsafe fn block(
     let enough = if cq.has_threshold { condition.addr().clamp(1, count.max(1)) } else { 1 };
     // SAFETY: the caller's promise.
     let take = || unsafe { copy_out(cq, to, count, sources) };
-    let check = || {
-        (cq.len() >= enough || cq.has_failure() || cq.is_signalled.swap(false, AcqRel)).then(take)
-    };
+    let is_signalled = cq.listen();
+    let check = || (cq.len() >= enough || cq.has_failure() || is_signalled()).then(take);
     if cq.waiter.kind == FI_WAIT_NONE {
         return Errno::INVALID.because("it was opened with FI_WAIT_NONE, and so cannot block");
     }
-    cq.waiter.wait(timeout, check)?.unwrap_or_else(|| {
+    cq.waiter.wait(timeout, OnSignal::End, check).unwrap_or_else(|| {
         let _turn = cq.waiter.domain.turn();
         take()
     })
@@ -226,9 +224,7 @@ entry_points! {
     }
 
     fn signal(cq: *mut fid_cq) -> c_int {
-        let cq = own::<Arc<Cq>>(cq);
-        cq.is_signalled.store(true, Release);
-        cq.waiter.wake();
+        own::<Arc<Cq>>(cq).signal();
         Ok(())
     }
 }

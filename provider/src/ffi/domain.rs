@@ -42,6 +42,15 @@ impl Object for OpenDomain {
             Errno::UNSUPPORTED.because("registration is never asynchronous")
         }
     }
+
+    unsafe fn control(&self, command: u32, argument: *mut c_void) -> Outcome {
+        match command {
+            // SAFETY: the caller's promise.
+            FI_MAP_RAW_MR => unsafe { region::map_raw(argument.cast()) },
+            FI_UNMAP_KEY => Ok(()),
+            _ => Err(Errno::UNSUPPORTED),
+        }
+    }
 }
 
 /// # Safety

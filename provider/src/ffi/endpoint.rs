@@ -1,6 +1,7 @@
 //! `fi_endpoint`: endpoints, scalable endpoints and their contexts, up to when they are enabled.
 
 use std::ffi::{c_int, c_void};
+use std::ptr;
 use std::sync::Arc;
 
 use super::av::OpenAv;
@@ -11,6 +12,7 @@ use crate::counter::Counter;
 use crate::cq::Cq;
 use crate::domain::Domain;
 use crate::errno::{Errno, Outcome, check_flags};
+use crate::gate::lock;
 use crate::lane::{Atomic, COUNTED, Core, Lane, SENDING, State};
 use crate::name::{self, Name};
 use crate::offer::{self, Terms};
@@ -36,24 +38,18 @@ impl Object for Ep {
     table!(Ep);
 
     fn close(&self) -> Outcome {
+        let _control = lock(&self.domain.control);
         if self.class == FI_CLASS_SEP {
-            return check_unused(&self.site, "the scalable endpoint");
-        }
-        let _turn = self.domain.turn();
-        let is_other = |other: &Arc<Lane>| !Arc::ptr_eq(other, &self.lane);
-        let mut state = self.lane.enter();
-        waiters(&state).for_each(|waiter| waiter.lanes.borrow_mut().retain(is_other));
-        let goes_on = state.close(self.caps);
-        waiters(&state).for_each(|waiter| join(waiter, &self.lane));
-        drop(state);
-        if !goes_on {
-            self.dismiss();
+            check_unused(&self.site, "the scalable endpoint")?;
+            self.site.common_lane.iter().for_each(|lane| self.leave(lane, u64::MAX, false));
+        } else {
+            self.leave(&self.lane, self.caps, self.site.awaits_twin());
         }
         Ok(())
     }
 
     unsafe fn bind(&self, other: *mut fid, flags: u64) -> Outcome {
-        let _turn = self.domain.turn();
+        let _control = lock(&self.domain.control);
         // SAFETY: the caller's promise.
         let found =
             unsafe { (find::<OpenAv>(other), find(other), find(other), find::<eq::Eq>(other)) };
@@ -75,7 +71,6 @@ impl Object for Ep {
     }
 
     unsafe fn control(&self, command: u32, argument: *mut c_void) -> Outcome {
-        let _turn = self.domain.turn();
         if command == FI_ENABLE {
             return self.enable();
         }
@@ -84,7 +79,7 @@ impl Object for Ep {
         }
         // SAFETY: both take a pointer to flags.
         let asked = *unsafe { needed(argument.cast::<u64>(), "the flags") }?;
-        let state = &mut *self.lane.enter();
+        let state = &mut *self.lane.visit();
         let (half, known) = match asked & (FI_SEND | FI_RECV) {
             FI_SEND => (&mut state.tx, offer::TX_FLAGS),
             FI_RECV => (&mut state.rx, offer::RX_FLAGS),
@@ -99,25 +94,13 @@ impl Object for Ep {
     }
 }
 
-fn waiters(state: &State) -> impl Iterator<Item = &Waiter> {
-    let queues = [&state.tx.cq, &state.rx.cq].into_iter().flatten().map(|cq| &cq.waiter);
-    queues.chain(state.counters.iter().flatten().map(|counter| &counter.waiter))
-}
-
-fn join(waiter: &Waiter, lane: &Arc<Lane>) {
-    let mut lanes = waiter.lanes.borrow_mut();
-    if !lanes.iter().any(|other| Arc::ptr_eq(other, lane)) {
-        lanes.push(Arc::clone(lane));
-    }
-}
-
 impl Ep {
     fn new(site: &Arc<Site>, class: u32, index: usize, terms: Terms) -> Self {
-        let usual = FI_MSG | FI_TAGGED | FI_RMA | FI_ATOMIC;
+        let asked = terms.caps | terms.tx.caps | terms.rx.caps;
         let caps =
-            offer::imply(if terms.caps & usual == 0 { terms.caps | usual } else { terms.caps });
-        let half = |own: u64, all: u64| if own == 0 { caps & all } else { offer::imply(own) & all };
-        let (tx, rx) = (half(terms.tx.caps, offer::TX_CAPS), half(terms.rx.caps, offer::RX_CAPS));
+            offer::imply(asked | if asked & offer::PRIMARY == 0 { offer::PRIMARY } else { 0 });
+        let tx = offer::share(terms.tx.caps, caps, offer::TX_CAPS);
+        let rx = offer::share(terms.rx.caps, caps, offer::RX_CAPS);
         let caps = match class {
             FI_CLASS_TX_CTX => tx,
             FI_CLASS_RX_CTX => rx,
@@ -136,7 +119,7 @@ impl Ep {
 
     /// Checks that `waiter` may be bound, and then has `bind` do it.
     fn attach(&self, waiter: &Waiter, bind: impl FnOnce(&mut State) -> Outcome) -> Outcome {
-        let mut state = self.lane.enter();
+        let mut state = self.lane.visit();
         if self.class == FI_CLASS_SEP || !Arc::ptr_eq(&waiter.domain, &self.domain) {
             return Errno::INVALID
                 .because("a queue or a counter goes on an endpoint or a context of its domain");
@@ -144,7 +127,11 @@ impl Ep {
         if !state.is_dormant(self.caps) {
             return Errno::BAD_STATE.because("bind an endpoint before you enable it");
         }
-        bind(&mut state).map(|()| join(waiter, &self.lane))
+        bind(&mut state)?;
+        drop(state);
+        waiter.lanes.add(&self.lane);
+        waiter.wake();
+        Ok(())
     }
 
     fn bind_cq(&self, cq: &Arc<Cq>, flags: u64) -> Outcome {
@@ -184,10 +171,11 @@ impl Ep {
     }
 
     fn enable(&self) -> Outcome {
+        let _control = lock(&self.domain.control);
         let Some(av) = self.site.av.get() else {
             return Errno::NO_AV.because("bind an address vector first");
         };
-        let mut state = self.lane.enter();
+        let mut state = self.lane.visit();
         if self.class == FI_CLASS_SEP || !state.is_dormant(self.caps) {
             return Ok(());
         }
@@ -207,23 +195,41 @@ impl Ep {
         state.awaken(self.caps);
         state.peers.context_bits = av.context_bits;
         let is_reliable = matches!(state.core, Core::Reliable(_));
+        state.waiters().for_each(Waiter::wake);
         drop(state);
         // An rx context that joins a lane needs sources and windows, which its tx context did not.
         if is_first || self.class == FI_CLASS_RX_CTX {
-            self.dismiss();
+            self.dismiss(&self.lane);
             av.admit(&self.lane);
             if is_reliable {
                 self.domain
                     .admit(&self.lane)
-                    .inspect_err(|_| self.lane.enter().core = Core::Idle)?;
+                    .inspect_err(|_| self.lane.visit().core = Core::Idle)?;
             }
         }
         Ok(())
     }
 
-    fn dismiss(&self) {
-        self.domain.dismiss(&self.lane);
-        self.site.av.get().inspect(|av| av.dismiss(&self.lane));
+    /// Closes the half of `lane` that has these capabilities.
+    fn leave(&self, lane: &Arc<Lane>, caps: u64, awaits_twin: bool) {
+        let mut state = lane.visit();
+        let queues = [&state.tx.cq, &state.rx.cq].map(Clone::clone);
+        let counters = state.counters.clone();
+        let goes_on = state.close(caps, awaits_twin);
+        let queues = queues.iter().flatten().map(|cq| &cq.waiter);
+        let bound = queues.chain(counters.iter().flatten().map(|counter| &counter.waiter));
+        let freed =
+            Vec::from_iter(bound.filter(|&it| !state.waiters().any(|kept| ptr::eq(kept, it))));
+        drop(state);
+        freed.iter().for_each(|waiter| waiter.lanes.remove(lane));
+        if !goes_on {
+            self.dismiss(lane);
+        }
+    }
+
+    fn dismiss(&self, lane: &Arc<Lane>) {
+        self.domain.dismiss(lane);
+        self.site.av.get().inspect(|av| av.dismiss(lane));
     }
 
     /// What may be bound to it.
@@ -242,12 +248,13 @@ impl Ep {
         let mut terms = self.terms;
         change(&mut terms);
         check(&terms)?;
-        Ok(Self::new(
-            &self.site,
-            class,
-            self.site.make_context(class == FI_CLASS_TX_CTX, index)?,
-            terms,
-        ))
+        let index = self.site.make_context(class == FI_CLASS_TX_CTX, index)?;
+        let context = Self::new(&self.site, class, index, terms);
+        if class == FI_CLASS_RX_CTX {
+            let least = self.lane.visit().min_multi_recv;
+            context.lane.visit().min_multi_recv = least;
+        }
+        Ok(context)
     }
 
     fn check_option(level: c_int, name: c_int, len: usize) -> Outcome {

@@ -11,7 +11,7 @@ use crate::cq::Cq;
 use crate::errno::{Errno, Outcome};
 use crate::offer::NAME;
 use crate::sys::*;
-use crate::waiter::Rest;
+use crate::waiter::{Rest, Waiter};
 
 #[derive(Clone)]
 pub struct Fabric(Arc<()>);
@@ -36,34 +36,27 @@ static OPS: Table<fi_ops_fabric> = Table(fi_ops_fabric {
     domain2: Some(no5),
 });
 
+/// `has_news` says whether there is something that the application has not seen.
+fn try_to_wait(waiter: &Waiter, has_news: impl FnOnce() -> bool) -> Outcome {
+    let _turn = waiter.domain.turn();
+    waiter.descriptor().map_err(|_| Errno::INVALID)?;
+    // The first answer may only mean that a poll was due.
+    let is_quiet = (0..2).any(|_| waiter.arm() == Rest::Sleep);
+    if is_quiet && !has_news() { Ok(()) } else { Err(Errno::AGAIN) }
+}
+
 /// # Safety
 ///
-/// Each must be null or a valid `fid`.
-unsafe fn try_to_wait(handles: &[*mut fid]) -> Outcome {
-    let mut waiters = Vec::new();
-    for &handle in handles {
-        // SAFETY: the caller's promise.
-        match unsafe {
-            (find::<Arc<Cq>>(handle), find::<Arc<Counter>>(handle), find::<eq::Eq>(handle))
-        } {
-            (Some(cq), ..) => waiters.push((&cq.waiter, Some(cq))),
-            (_, Some(counter), _) => waiters.push((&counter.waiter, None)),
-            (.., Some(eq)) => eq.check_empty()?,
-            _ => return Errno::INVALID.because("fi_trywait takes weftline's queues and counters"),
-        }
+/// `handle` must be null or a valid `fid`.
+unsafe fn try_to_wait_on(handle: *mut fid) -> Outcome {
+    // SAFETY: the caller's promise.
+    match unsafe { (find::<Arc<Cq>>(handle), find::<Arc<Counter>>(handle), find::<eq::Eq>(handle)) }
+    {
+        (Some(cq), ..) => try_to_wait(&cq.waiter, || cq.len() > 0 || cq.listen()()),
+        (_, Some(counter), _) => try_to_wait(&counter.waiter, || counter.take_news()),
+        (.., Some(eq)) => eq.check_empty(),
+        _ => Errno::INVALID.because("fi_trywait takes weftline's queues and counters"),
     }
-    // Progress on a lane disarms it, so all of that comes first.
-    for (waiter, cq) in &waiters {
-        let _turn = waiter.domain.turn();
-        waiter.descriptor().map_err(|_| Errno::INVALID)?;
-        // Progress would count what the caller has not seen, and then let it sleep.
-        cq.inspect(|_| waiter.progress());
-    }
-    waiters.into_iter().try_for_each(|(waiter, cq)| {
-        let _turn = waiter.domain.turn();
-        let is_quiet = waiter.arm() == Rest::Sleep && cq.is_none_or(|cq| cq.len() == 0);
-        if is_quiet { Ok(()) } else { Err(Errno::AGAIN) }
-    })
 }
 
 entry_points! {
@@ -77,6 +70,6 @@ entry_points! {
     }
 
     fn trywait(_: *mut fid_fabric, handles: *mut *mut fid, count: c_int) -> c_int {
-        try_to_wait(slice(handles, count.max(0) as usize)?)
+        slice(handles, count.max(0) as usize)?.iter().try_for_each(|&handle| try_to_wait_on(handle))
     }
 }

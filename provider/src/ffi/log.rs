@@ -55,7 +55,11 @@ impl io::Write for Log {
 /// The library has its own copy of `tracing`, so this takes nothing from a Rust program that loads it.
 pub fn start() {
     IS_LOADED.store(true, Relaxed);
-    let logger = tracing_subscriber::fmt().without_time().with_level(false).with_target(false);
+    let logger = tracing_subscriber::fmt()
+        .with_ansi(false)
+        .without_time()
+        .with_level(false)
+        .with_target(false);
     let _ = logger.with_max_level(Level::INFO).with_writer(Log(FI_LOG_WARN)).try_init();
 }
 

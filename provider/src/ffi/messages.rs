@@ -78,7 +78,7 @@ entry_points! {
 
     fn recvmsg(ep: EpPtr, msg: *const fi_msg, flags: u64) -> isize {
         let msg = needed(msg, "the message")?;
-        let ticket = Ticket::flagged(msg.context, flags, offer::RX_FLAGS | FI_MORE)?;
+        let ticket = Ticket::flagged(msg.context, flags & !FI_TRANSMIT_COMPLETE, offer::RX_FLAGS | FI_MORE)?;
         rx(ep, Vector::many(msg.msg_iov, msg.desc, msg.iov_count)?, msg.addr, None, ticket)
     }
 

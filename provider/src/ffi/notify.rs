@@ -16,7 +16,7 @@ use crate::sys::*;
 fn counter(ep: &Ep, open: &OpenRegion, index: usize) -> Outcome<weftline::Counter> {
     let _turn = ep.domain.turn();
     ep.lane.progress();
-    ep.lane.enter().notifications(open.region.key, index)
+    ep.lane.enter().notifications(open.region.serial, index)
 }
 
 pub static OPS: Table<fi_weftline_notify_ops> = Table(fi_weftline_notify_ops {

@@ -40,9 +40,13 @@ impl Object for OpenRegion {
             return Errno::INVALID
                 .because("a region takes a counter of its own domain, for FI_REMOTE_WRITE");
         }
+        if self.region.counter.set(Arc::clone(counter)).is_err() {
+            return Errno::INVALID.because("the region has a counter already");
+        }
         counter.waiter.needs_all_lanes.store(true, Relaxed);
-        let bound = self.region.counter.set(Arc::clone(counter));
-        bound.or_else(|_| Errno::INVALID.because("the region has a counter already"))
+        self.domain.lanes().iter().for_each(|lane| lane.visit().add_watcher(counter));
+        counter.waiter.wake();
+        Ok(())
     }
 
     unsafe fn control(&self, command: u32, argument: *mut c_void) -> Outcome {
@@ -57,9 +61,24 @@ impl Object for OpenRegion {
                 } else {
                     Err(Errno::TOO_SMALL)
                 })?;
-                give(raw.base_addr, self.region.base).and(give(raw.raw_key.cast(), self.region.key))
+                let key = self.region.key.to_ne_bytes();
+                give(raw.base_addr, self.region.base).and(give(raw.raw_key.cast(), key))
             },
             _ => Err(Errno::UNSUPPORTED),
+        }
+    }
+}
+
+/// # Safety
+///
+/// The contract of `fi_mr_map_raw`.
+pub unsafe fn map_raw(argument: *const fi_mr_map_raw) -> Outcome {
+    // SAFETY: the contract.
+    unsafe {
+        let raw = needed(argument, "the argument")?;
+        match slice(raw.raw_key, raw.key_size)?.try_into() {
+            Ok(bytes) => give(raw.key, u64::from_ne_bytes(bytes)),
+            Err(_) => Errno::INVALID.because("a raw key has 8 bytes; take it from fi_mr_raw_attr"),
         }
     }
 }
@@ -91,6 +110,7 @@ unsafe fn register(
     let base = (skipped + if domain.virtual_addresses { start.addr() } else { 0 }) as u64;
     let (counter, notifications) = Default::default();
     let region = domain.register(Region {
+        serial: 0,
         key,
         access: attr.access,
         memory,
@@ -98,7 +118,7 @@ unsafe fn register(
         counter,
         notifications,
     })?;
-    let mem_desc = Arc::as_ptr(&region).cast_mut().cast();
+    let mem_desc = std::ptr::without_provenance_mut(region.serial);
     let object = OpenRegion { region, domain: Arc::clone(domain) };
     // SAFETY: the contract.
     unsafe {

@@ -51,7 +51,7 @@ impl Vector {
 
     /// # Safety
     ///
-    /// The contract, here and below: the bytes stay valid, and a descriptor is null or an open region's.
+    /// The contract, here and below: the bytes stay valid.
     #[inline(always)]
     pub unsafe fn one(start: Bytes, len: usize, descriptor: Opaque) -> Outcome<Self> {
         let mut spans = Self::NONE.spans;
@@ -93,8 +93,7 @@ impl Vector {
 
     #[inline(always)]
     pub fn parts(&self) -> Parts<'_> {
-        // SAFETY: its makers were promised that.
-        unsafe { Parts::new(&self.spans[..self.count], self.descriptor) }
+        Parts::new(&self.spans[..self.count], self.descriptor.addr())
     }
 }
 

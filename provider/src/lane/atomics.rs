@@ -2,7 +2,7 @@
 
 use weftline::{AtomicOp, Completion, Context, RemoteWindow, RmaOp};
 
-use super::{Access, Op, Role, State, check_inject};
+use super::{Access, ORDERED, Op, Role, State, check_inject};
 use crate::cq::{Entry, Failure};
 use crate::errno::{Errno, Outcome};
 use crate::sys::*;
@@ -260,8 +260,8 @@ impl State {
                 (array.posted * array.width, array.posted + 1 == array.results.len());
             let access =
                 Access { address: array.access.address.saturating_add(at as u64), ..array.access };
-            let left_out =
-                if at > 0 { FI_FENCE } else { 0 } | if is_last { 0 } else { FI_REMOTE_CQ_DATA };
+            let left_out = if at > 0 { FI_FENCE | ORDERED } else { 0 }
+                | if is_last { 0 } else { FI_REMOTE_CQ_DATA };
             let operands =
                 array.operands.each_ref().map(|bytes| bytes.get(at..).unwrap_or_default());
             let user = (array.posted as u64) << 32 | index as u64;

@@ -2,9 +2,8 @@
 
 use std::sync::Arc;
 
-use weftline::{Completion, ErrorKind, Kind, Tag, Target};
+use weftline::{Completion, ErrorKind, Kind, Tag};
 
-use super::peers::{Known, Peers};
 use super::{Core, Role, State};
 use crate::counter::Counter;
 use crate::cq::{Entry, Failure};
@@ -17,8 +16,7 @@ pub(super) const INJECTED: u64 = 1 << 63;
 #[inline(always)]
 pub(super) fn received(
     entry: Entry,
-    peers: &Peers,
-    source: Option<Target>,
+    source: Option<fi_addr_t>,
     tag: Option<Tag>,
     immediate: Option<u64>,
 ) -> Entry {
@@ -26,7 +24,7 @@ pub(super) fn received(
         flags: entry.flags | immediate.map_or(0, |_| FI_REMOTE_CQ_DATA),
         data: immediate.unwrap_or(0),
         tag: tag.map_or(0, |tag| tag.0),
-        source: source.and_then(|source| peers.source(Known::Peer(source.peer()))),
+        source,
         ..entry
     }
 }
@@ -65,15 +63,25 @@ impl State {
     }
 
     fn collect(&mut self) {
+        self.collect_rx();
+        self.collect_tx();
+    }
+
+    #[inline(always)]
+    pub(super) fn collect_rx(&mut self) {
         while let Core::Reliable(context) = &mut self.core
             && self.rx.has_room()
-            && let Some(done) = context.take_rx()
         {
-            match done.kind {
-                Kind::Recv => self.finish(&done),
-                _ => self.on_window_news(&done),
+            match context.take_rx() {
+                Some(done) if done.kind == Kind::Recv => self.finish(&done),
+                Some(done) => self.on_window_news(&done),
+                None => return self.windows.closed.clear(),
             }
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn collect_tx(&mut self) {
         while let Core::Reliable(context) = &mut self.core
             && self.tx.has_room()
             && let Some(done) = context.take_tx()
@@ -96,14 +104,14 @@ impl State {
         match done.kind {
             Kind::Recv => {
                 entry.len = done.len;
-                entry = received(entry, &self.peers, done.source, done.tag, done.immediate);
+                entry = received(entry, self.source(done.source), done.tag, done.immediate);
             }
             Kind::Write => self.accesses[0] += 1,
             Kind::Read => self.accesses[1] += 1,
             Kind::Atomic => self.accesses[2] += 1,
             _ => {}
         }
-        match &op.role {
+        match &self.ops[index].role {
             Role::Plain => judge(&mut entry, &done.result, len),
             Role::Discard
                 if done.result.as_ref().is_err_and(|it| it.kind() == ErrorKind::Truncated) => {}

@@ -3,7 +3,7 @@
 use weftline::{Envelope, Filter, Level, SendOp, Tag};
 
 use super::completions::{INJECTED, received};
-use super::{Core, Op, Role, State, Ticket, check_inject, level};
+use super::{Core, ORDERED, Op, Role, State, Ticket, check_inject, level};
 use crate::cq::{Entry, Failure};
 use crate::errno::{Errno, Outcome};
 use crate::offer;
@@ -37,7 +37,8 @@ impl Send {
     fn dress<'c, T>(&self, op: SendOp<'c, T>, flags: u64) -> SendOp<'c, T> {
         let op = if let Some(tag) = self.tag { op.tag(Tag(tag)) } else { op };
         let op = if flags & FI_REMOTE_CQ_DATA != 0 { op.immediate(self.data) } else { op };
-        let op = if flags & FI_FENCE != 0 { op.fence() } else { op };
+        let op = if flags & ORDERED != 0 { op.fence() } else { op };
+        let op = if flags & FI_FENCE != 0 { op.strict_fence() } else { op };
         if flags & FI_MORE != 0 { op.batch() } else { op }
     }
 }
@@ -47,7 +48,7 @@ impl State {
     pub fn send(&mut self, send: Send, parts: Parts) -> Outcome {
         let entry_flags = kind(send.tag.is_some()) | FI_SEND;
         self.allow_tx(entry_flags)?;
-        let fence = if self.order & offer::ORDER_OF_SENDS != 0 { FI_FENCE } else { 0 };
+        let fence = if self.order & offer::ORDER_OF_SENDS != 0 { ORDERED } else { 0 };
         let flags = send.ticket.flags(&self.tx) | fence;
         if let Core::Datagrams(_) = self.core {
             return self.send_datagram(send, parts, flags);
@@ -67,8 +68,11 @@ impl State {
 
     fn send_recorded(&mut self, send: Send, parts: Parts, flags: u64) -> Outcome {
         let target = self.peers.target(send.to)?;
-        let payload =
-            if flags & FI_INJECT != 0 { self.copy(&parts)?.into() } else { parts.payload()? };
+        let payload = if flags & FI_INJECT != 0 {
+            self.copy(&parts)?.into()
+        } else {
+            parts.payload(&self.described)?
+        };
         let op = self.core.context()?.send(target, payload).user(self.ops.vacant_key() as u64);
         let op = send.dress(op.level(level(flags, Level::Inject)), flags);
         op.post().map_err(|refused| self.refused(target, refused.error))?;
@@ -92,6 +96,10 @@ impl State {
     pub fn receive(&mut self, receive: Receive, parts: Parts) -> Outcome {
         let entry_flags = kind(receive.tag.is_some()) | FI_RECV;
         self.allow(entry_flags)?;
+        // The rest of the engine's rx half is kept for closing regions.
+        if self.ops.len() >= offer::RX_SIZE + offer::TX_SIZE {
+            return Err(Errno::AGAIN);
+        }
         let flags = receive.ticket.flags(&self.rx);
         let mut op = Op::new(&receive.ticket, &self.rx, entry_flags, parts.len);
         op.buffer = parts.spans().first().map_or(0, |span| span.address());
@@ -106,7 +114,7 @@ impl State {
         if receive.tag.is_none() && (flags & FI_MULTI_RECV != 0 || !self.queue.is_empty()) {
             return self.enqueue(op, filter, parts, flags);
         }
-        let post = self.core.context()?.recv(filter, parts.destination()?);
+        let post = self.core.context()?.recv(filter, parts.destination(&self.described)?);
         op.request = Some(post.user(self.ops.vacant_key() as u64).post()?);
         self.ops.insert(op);
         Ok(())
@@ -115,7 +123,7 @@ impl State {
     /// A receive with `FI_PEEK`, `FI_CLAIM` or `FI_DISCARD`.
     #[inline(never)]
     fn probe(&mut self, mut op: Op, filter: Filter, parts: Parts, flags: u64) -> Outcome {
-        if !self.rx.has_room() || self.ops.len() >= offer::RX_SIZE {
+        if !self.rx.has_room() {
             return Err(Errno::AGAIN);
         }
         let claim = match (flags & FI_PEEK != 0, flags & FI_CLAIM != 0, flags & FI_DISCARD != 0) {
@@ -146,7 +154,8 @@ impl State {
             }
         };
         let discards = flags & FI_DISCARD != 0;
-        let buffer = if discards { Vec::new().into() } else { parts.destination()? };
+        let buffer =
+            if discards { Vec::new().into() } else { parts.destination(&self.described)? };
         let post = self.core.context()?.recv_claimed(claim, buffer);
         post.user(self.ops.vacant_key() as u64).post()?;
         if flags & FI_PEEK == 0 {
@@ -161,11 +170,12 @@ impl State {
 
     /// A peek takes no message, so no counter hears of it.
     fn report_peek(&mut self, op: Op, envelope: Option<Envelope>) -> Outcome {
+        let source = self.source(envelope.map(|it| it.source));
         let Some(cq) = &self.rx.cq else { return Errno::NO_CQ.because("FI_PEEK needs a queue") };
         let entry = Entry { context: op.context, flags: op.flags, ..Entry::default() };
         cq.push(match envelope {
-            Some(Envelope { source, tag, immediate, len, .. }) => {
-                received(Entry { len, ..entry }, &self.peers, Some(source), tag, immediate)
+            Some(Envelope { tag, immediate, len, .. }) => {
+                received(Entry { len, ..entry }, source, tag, immediate)
             }
             None => Entry { failure: Some(Failure::new(Errno::NO_MESSAGE, "")), ..entry },
         });

@@ -10,10 +10,10 @@ mod messages;
 mod multi;
 mod peers;
 mod rma;
+mod sleep;
 mod windows;
 
 use std::collections::VecDeque;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
@@ -33,15 +33,14 @@ use crate::errno::{Errno, Outcome};
 use crate::gate::{Gate, Pass};
 use crate::offer;
 use crate::sys::*;
-use crate::user::{Parts, Span};
-use crate::waiter::Rest;
+use crate::user::{Described, Parts, Span};
 
 /// Between two polls, this many posts leave at once. A longer run is a stream, and leaves in ever larger
 /// batches, up to the longest.
 const PROMPT_POSTS: u32 = 4;
 const LONGEST_BATCH: u32 = 64;
+/// In each pool of copies. More are made as they are needed.
 const COPIES: usize = 256;
-const POLLS_A_VISIT: usize = 16;
 
 pub enum Core {
     /// It is not enabled yet, or has closed.
@@ -80,6 +79,9 @@ impl Half {
         self.cq.as_ref().is_none_or(|cq| cq.has_room())
     }
 }
+
+/// A flag of our own, for the fence that an order takes. Unlike `FI_FENCE`, it waits for no match.
+const ORDERED: u64 = 1 << 60;
 
 /// The directions of the tx half.
 pub const SENDING: u64 = FI_SEND | FI_READ | FI_WRITE;
@@ -159,7 +161,8 @@ pub struct State {
     unposted: Option<usize>,
     remotes: rma::Remotes,
     windows: windows::Windows,
-    copies: Option<Pool>,
+    described: Described,
+    copies: Vec<Pool>,
     /// The posts since the last poll.
     run: u32,
     /// The writes, reads and atomics that have ended, for the log.
@@ -193,7 +196,8 @@ impl Lane {
             unposted: None,
             remotes: Default::default(),
             windows: Default::default(),
-            copies: None,
+            described: Described::default(),
+            copies: Vec::new(),
             run: 0,
             accesses: [0; 3],
             is_armed: false,
@@ -256,35 +260,6 @@ fn level(flags: u64, otherwise: Level) -> Level {
 }
 
 impl State {
-    /// Whatever touches an armed context must have its sleeper arm it again.
-    #[inline(always)]
-    fn rouse(&mut self) {
-        if self.is_armed {
-            self.is_armed = false;
-            self.core.context().iter().for_each(|context| context.waker().wake());
-        }
-    }
-
-    /// `watch` is given the descriptor, and says whether it could take it.
-    pub fn arm(&mut self, watch: impl FnOnce(BorrowedFd) -> bool) -> Rest {
-        let Core::Reliable(context) = &mut self.core else { return Rest::Nap };
-        if !context.descriptor().is_ok_and(watch) {
-            return Rest::Nap;
-        }
-        self.is_armed = context.arm();
-        let is_due = self.is_armed && self.is_feedable();
-        if self.is_armed && !is_due { Rest::Sleep } else { Rest::Busy }
-    }
-
-    /// For the janitor.
-    pub fn tend(&mut self) {
-        if let (Core::Reliable(context), false) = (&mut self.core, self.is_armed) {
-            (0..POLLS_A_VISIT).for_each(|_| _ = context.poll());
-            context.submit();
-            self.run = 0;
-        }
-    }
-
     #[inline(always)]
     fn allow(&self, needed: u64) -> Outcome {
         if self.caps & needed == needed {
@@ -322,11 +297,15 @@ impl State {
     /// For `FI_INJECT`.
     fn copy(&mut self, parts: &Parts) -> Outcome<Buffer> {
         check_inject(parts.len)?;
-        let pool = match &mut self.copies {
-            Some(pool) => pool,
-            none => none.insert(self.core.context()?.pool(COPIES, offer::INJECT_SIZE)?),
+        let mut copy = match self.copies.iter().find_map(Pool::take) {
+            Some(copy) => copy,
+            None if self.copies.len() * COPIES >= offer::TX_SIZE => return Err(Errno::AGAIN),
+            None => {
+                let pool = self.core.context()?.pool(COPIES, offer::INJECT_SIZE)?;
+                self.copies.push(pool);
+                self.copies.last().and_then(Pool::take).ok_or(Errno::AGAIN)?
+            }
         };
-        let mut copy = pool.take().ok_or(Errno::AGAIN)?;
         copy.set_len(parts.len)?;
         parts.copy_to(&mut copy);
         Ok(copy)
@@ -337,15 +316,17 @@ impl State {
         self.rouse();
         let waiting =
             self.ops.iter().filter(|(_, op)| op.context == context && op.flags & FI_RECV != 0);
-        for (index, request) in Vec::from_iter(waiting.map(|(index, op)| (index, op.request))) {
-            let cancelled = match (&mut self.core, request) {
-                (Core::Reliable(context), Some(request)) => context.cancel(request),
-                (Core::Datagrams(endpoint), Some(request)) => endpoint.cancel(request),
-                _ => self.withdraw(index, Some(Failure::new(Errno::CANCELLED, "it was cancelled"))),
-            };
-            if cancelled {
-                return self.progress();
-            }
+        let waiting = Vec::from_iter(waiting.map(|(index, _)| index));
+        if waiting.into_iter().any(|index| self.cancel_receive(index)) {
+            self.progress();
+        }
+    }
+
+    fn cancel_receive(&mut self, index: usize) -> bool {
+        match (&mut self.core, self.ops[index].request) {
+            (Core::Reliable(context), Some(request)) => context.cancel(request),
+            (Core::Datagrams(endpoint), Some(request)) => endpoint.cancel(request),
+            _ => self.withdraw(index, Some(Failure::new(Errno::CANCELLED, "it was cancelled"))),
         }
     }
 }

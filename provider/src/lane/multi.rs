@@ -9,7 +9,6 @@ use super::completions::judge;
 use super::{Op, Role, State};
 use crate::cq::{Entry, Failure};
 use crate::errno::{Errno, Outcome};
-use crate::offer;
 use crate::sys::*;
 use crate::user::{Parts, Span};
 
@@ -38,13 +37,10 @@ impl State {
         parts: Parts,
         flags: u64,
     ) -> Outcome {
-        if self.queue.len() >= offer::RX_SIZE {
-            return Err(Errno::AGAIN);
-        }
         let space = match (flags & FI_MULTI_RECV != 0, parts.single()) {
             (true, Some(span)) => Space::Many(span, self.min_multi_recv.max(1)),
             (true, None) => return Errno::INVALID.because("FI_MULTI_RECV takes a single buffer"),
-            (false, _) => Space::One(parts.destination()?),
+            (false, _) => Space::One(parts.destination(&self.described)?),
         };
         op.role = Role::Queued(Box::new(Queued { filter, space, filling: 0, is_retired: false }));
         self.queue.push_back(self.ops.insert(op));
@@ -59,23 +55,28 @@ impl State {
 
     /// Whether a held message could be taken now.
     pub(super) fn is_feedable(&mut self) -> bool {
-        let Some(filter) = self.queue.front().copied().map(|it| self.queued(it).filter) else {
-            return self.unposted.is_some();
-        };
+        for position in 0..self.queue.len() {
+            let filter = self.queued(self.queue[position]).filter;
+            if self.core.context().is_ok_and(|it| !matches!(it.peek(filter), Ok(None))) {
+                return true;
+            }
+            if filter == Filter::untagged() {
+                break;
+            }
+        }
         self.unposted.is_some()
-            || self.core.context().is_ok_and(|it| !matches!(it.peek(filter), Ok(None)))
     }
 
     #[inline(never)]
     pub(super) fn feed(&mut self) {
-        let mut position = 0;
-        for _ in 0..MESSAGES_A_POLL {
-            let Some(&index) = self.queue.get(position).filter(|_| self.rx.has_room()) else {
-                return;
-            };
+        let (mut position, mut taken) = (0, 0);
+        while taken < MESSAGES_A_POLL
+            && self.rx.has_room()
+            && let Some(&index) = self.queue.get(position)
+        {
             let filter = self.queued(index).filter;
             match self.offer_message(index, position == 0) {
-                Ok(true) => {}
+                Ok(true) => taken += 1,
                 Ok(false) if filter != Filter::untagged() => position += 1,
                 Ok(false) => return,
                 Err(error) if Errno::of(&error) == Errno::AGAIN => return,

@@ -1,6 +1,6 @@
 //! A lane's copy of its address vector, in the engine's terms.
 
-use foldhash::HashMap;
+use foldhash::{HashMap, HashSet};
 use weftline::{DatagramAddress, Error, ErrorKind, Peer, Target};
 
 use super::{Core, State};
@@ -22,6 +22,11 @@ pub struct Peers {
     known: Vec<Option<Known>>,
     /// It is kept only under `FI_SOURCE`.
     sources: HashMap<Known, fi_addr_t>,
+    /// The entries, given as a node and a service, whose messages may turn out to carry another handle.
+    unmet: Vec<usize>,
+    /// Those that were removed while they lived. The dead ones are forgotten when there are `sweep_at`.
+    removed: HashSet<Peer>,
+    sweep_at: usize,
 }
 
 impl Peers {
@@ -59,24 +64,68 @@ impl State {
             }
             _ => None,
         };
-        let Peers { known: all, sources, .. } = &mut self.peers;
+        let Peers { known: all, sources, unmet, removed, .. } = &mut self.peers;
         all.resize(all.len().max(index + 1), None);
-        if let Some(old) = std::mem::replace(&mut all[index], known) {
-            let twin = all.iter().position(|&other| other == Some(old));
-            match twin.zip(sources.get_mut(&old)) {
-                Some((twin, source)) => *source = twin as u64,
-                None => _ = sources.remove(&old),
-            }
-            // Removing one that lives would fail its receives, and it may be inserted again.
-            if let (Core::Reliable(it), Known::Peer(peer), None) = (&self.core, old, twin)
-                && it.link(peer).is_err()
-            {
-                let _ = it.endpoint().remove(peer);
-            }
+        let old = std::mem::replace(&mut all[index], known);
+        if let Some(Known::Peer(peer)) = known {
+            removed.remove(&peer);
         }
         if let Some(known) = known.filter(|_| self.caps & FI_SOURCE != 0) {
             sources.entry(known).or_insert(index as u64);
+            unmet.extend(
+                matches!((name, known), (Some(Name::Host(_)), Known::Peer(_))).then_some(index),
+            );
         }
+        if let Some(old) = old.filter(|&old| Some(old) != known) {
+            self.release(old, index);
+        }
+    }
+
+    /// An entry names `old` no more.
+    fn release(&mut self, old: Known, index: usize) {
+        let Peers { known: all, sources, removed, sweep_at, .. } = &mut self.peers;
+        let twin = all.iter().position(|&other| other == Some(old));
+        match twin.zip(sources.get_mut(&old)) {
+            Some((twin, source)) if *source == index as u64 => *source = twin as u64,
+            Some(_) => {}
+            None => _ = sources.remove(&old),
+        }
+        // Removing one that lives would fail its receives, and it may be inserted again.
+        let (Core::Reliable(it), Known::Peer(peer), None) = (&self.core, old, twin) else { return };
+        let lives =
+            |&peer: &Peer| it.link(peer).inspect_err(|_| _ = it.endpoint().remove(peer)).is_ok();
+        removed.extend(Some(peer).filter(lives));
+        if removed.len() > *sweep_at {
+            removed.retain(lives);
+            *sweep_at = 2 * removed.len();
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn source(&mut self, sender: Option<Target>) -> Option<fi_addr_t> {
+        let known = Known::Peer(sender?.peer());
+        match self.peers.source(known) {
+            None if !self.peers.unmet.is_empty() => self.identify(known),
+            source => source,
+        }
+    }
+
+    /// Gives each entry whose link has come up the handle that its messages carry, and looks again.
+    #[cold]
+    fn identify(&mut self, stranger: Known) -> Option<fi_addr_t> {
+        let (Core::Reliable(context), peers) = (&self.core, &mut self.peers) else { return None };
+        let Peers { known: all, sources, unmet, removed, .. } = peers;
+        unmet.retain(|&index| {
+            let Some(Known::Peer(peer)) = all[index] else { return false };
+            let Ok(Some(link)) = context.link(peer) else { return true };
+            let identity = Known::Peer(link.target.peer());
+            sources.remove(&Known::Peer(peer));
+            sources.entry(identity).or_insert(index as u64);
+            removed.remove(&link.target.peer());
+            all[index] = Some(identity);
+            false
+        });
+        self.peers.source(stranger)
     }
 
     /// libfabric has no call to connect again, so a refusal for a lost link starts that.

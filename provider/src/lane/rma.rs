@@ -5,7 +5,7 @@ use weftline::{
     Context, ErrorKind, Level, Refused, RemoteWindow, Request, RmaOp, Target, WindowKey,
 };
 
-use super::{Op, State, Ticket, level};
+use super::{ORDERED, Op, State, Ticket, level};
 use crate::errno::Outcome;
 use crate::offer;
 use crate::sys::*;
@@ -29,7 +29,8 @@ impl Access {
         let op = op.user(user).level(level(flags, Level::Transmit));
         let op = if let Some(index) = self.notify { op.notify(index) } else { op };
         let op = if flags & FI_REMOTE_CQ_DATA != 0 { op.immediate(self.data) } else { op };
-        let op = if flags & FI_FENCE != 0 { op.fence() } else { op };
+        let op = if flags & ORDERED != 0 { op.fence() } else { op };
+        let op = if flags & FI_FENCE != 0 { op.strict_fence() } else { op };
         if flags & FI_MORE != 0 { op.batch() } else { op }.post()
     }
 }
@@ -65,7 +66,7 @@ impl Remotes {
 impl State {
     #[inline(always)]
     pub(super) fn access_flags(&self, access: &Access) -> u64 {
-        let fence = if self.order & offer::ORDER_OF_ACCESSES != 0 { FI_FENCE } else { 0 };
+        let fence = if self.order & offer::ORDER_OF_ACCESSES != 0 { ORDERED } else { 0 };
         access.ticket.flags(&self.tx) | fence
     }
 
@@ -97,7 +98,7 @@ impl State {
             let bytes = if flags & FI_INJECT != 0 {
                 state.copy(&parts)?.into()
             } else {
-                parts.payload()?
+                parts.payload(&state.described)?
             };
             Ok(access.post(state.core.context()?.write(window, access.address, bytes), flags, user))
         })?;
@@ -110,7 +111,11 @@ impl State {
         self.allow_tx(FI_RMA | FI_READ)?;
         let (flags, user) = (self.access_flags(&access), self.ops.vacant_key() as u64);
         self.with_window(&access, |state, window| {
-            let op = state.core.context()?.read(window, access.address, parts.destination()?);
+            let op = state.core.context()?.read(
+                window,
+                access.address,
+                parts.destination(&state.described)?,
+            );
             Ok(access.post(op, flags, user))
         })?;
         self.ops.insert(Op::new(&access.ticket, &self.tx, FI_RMA | FI_READ, parts.len));

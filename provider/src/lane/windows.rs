@@ -1,12 +1,13 @@
 //! The target's side of RMA: a lane's window for each region, and what happens at it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use foldhash::{HashMap, HashSet};
 use weftline::{Completion, Kind, Request, Window};
 
 use super::completions::received;
 use super::{Core, State};
+use crate::counter::Counter;
 use crate::cq::Entry;
 use crate::errno::{Errno, Outcome};
 use crate::region::Region;
@@ -20,32 +21,53 @@ struct Served {
 
 #[derive(Default)]
 pub(super) struct Windows {
-    served: HashMap<u64, Served>,
+    /// By their regions' serial numbers.
+    served: HashMap<usize, Served>,
+    /// The counters of closed regions, whose last events may still be in the engine.
+    pub(super) closed: HashMap<usize, Weak<Counter>>,
+    /// The regions' counters, each once. Their sleepers arm every lane.
+    watchers: Vec<Weak<Counter>>,
     /// The closes and resizes that have not completed.
     changes: HashSet<Request>,
 }
 
+impl Windows {
+    pub(super) fn stir_watchers(&self) {
+        self.watchers.iter().filter_map(Weak::upgrade).for_each(|it| it.waiter.stir());
+    }
+}
+
 impl State {
     pub fn serve(&mut self, region: &Arc<Region>) -> Outcome {
+        self.rouse();
+        region.counter.get().inspect(|counter| self.add_watcher(counter));
         let Core::Reliable(context) = &mut self.core else { return Ok(()) };
-        let is_local = region.access & (FI_SEND | FI_RECV | FI_READ | FI_WRITE) != 0;
-        if is_local
-            && !region.is_vast()
-            && let Err(error) = context.register(&region.memory)
-        {
-            tracing::info!("each long operation registers its own part of a region: {error}");
+        if region.is_useful_locally() {
+            self.described.insert(region.serial, region.memory.clone());
+            if region.access & (FI_SEND | FI_RECV | FI_READ | FI_WRITE) != 0
+                && let Err(error) = context.register(&region.memory)
+            {
+                tracing::info!("each long operation registers its own part of a region: {error}");
+            }
         }
         if let Some(rights) = region.rights_under(self.caps) {
             let window = region.open_window(context, rights, self.caps & FI_RMA_EVENT != 0)?;
             let served = Served { window, region: Arc::clone(region), closing: None };
-            self.windows.served.insert(region.key, served);
+            self.windows.served.insert(region.serial, served);
         }
         Ok(())
     }
 
-    pub fn close_window(&mut self, key: u64) -> Outcome<Option<Request>> {
+    pub fn add_watcher(&mut self, counter: &Arc<Counter>) {
+        let new = Arc::downgrade(counter);
+        self.windows.watchers.retain(|old| old.strong_count() > 0 && !old.ptr_eq(&new));
+        self.windows.watchers.push(new);
+    }
+
+    pub fn close_region(&mut self, serial: usize) -> Outcome<Option<Request>> {
         self.rouse();
-        let Some(served) = self.windows.served.get_mut(&key) else { return Ok(None) };
+        self.described.remove(&serial);
+        let Some(served) = self.windows.served.get_mut(&serial) else { return Ok(None) };
         if served.closing.is_none() {
             served.closing = Some(self.core.context()?.close_window(&served.window)?);
             self.windows.changes.extend(served.closing);
@@ -53,9 +75,9 @@ impl State {
         Ok(served.closing)
     }
 
-    pub fn resize_counters(&mut self, key: u64, count: usize) -> Outcome<Option<Request>> {
+    pub fn resize_counters(&mut self, serial: usize, count: usize) -> Outcome<Option<Request>> {
         self.rouse();
-        let Some(served) = self.windows.served.get(&key) else { return Ok(None) };
+        let Some(served) = self.windows.served.get(&serial) else { return Ok(None) };
         let request = self.core.context()?.resize_counters(&served.window, count)?;
         self.windows.changes.insert(request);
         Ok(Some(request))
@@ -71,10 +93,20 @@ impl State {
         !self.windows.changes.contains(&request)
     }
 
-    pub fn notifications(&self, key: u64, index: usize) -> Outcome<weftline::Counter> {
-        match self.windows.served.get(&key) {
+    pub fn notifications(&self, serial: usize, index: usize) -> Outcome<weftline::Counter> {
+        match self.windows.served.get(&serial) {
             Some(served) => Ok(served.window.counter(index)?),
             None => Errno::INVALID.because("this endpoint or context does not serve that region"),
+        }
+    }
+
+    fn on_changed(&mut self, done: &Completion) {
+        self.windows.changes.remove(&done.request);
+        if done.kind == Kind::CloseWindow
+            && let Some(Served { region, .. }) = self.windows.served.remove(&(done.user as usize))
+            && let Some(counter) = region.counter.get()
+        {
+            self.windows.closed.insert(region.serial, Arc::downgrade(counter));
         }
     }
 
@@ -82,21 +114,22 @@ impl State {
         let flags = match done.kind {
             Kind::RemoteWrite => FI_RMA | FI_REMOTE_WRITE,
             Kind::RemoteRead => FI_RMA | FI_REMOTE_READ,
+            Kind::RemoteAtomic if done.is_remote_fetch() => FI_ATOMIC | FI_REMOTE_READ,
             Kind::RemoteAtomic => FI_ATOMIC | FI_REMOTE_WRITE,
-            kind => {
-                self.windows.changes.remove(&done.request);
-                if kind == Kind::CloseWindow {
-                    self.windows.served.remove(&done.user);
-                }
-                return;
-            }
+            _ => return self.on_changed(done),
         };
-        let region = self.windows.served.get(&done.user).map(|served| &served.region);
-        let own = region.and_then(|it| it.counter.get()).filter(|_| flags & FI_REMOTE_WRITE != 0);
-        own.inspect(|counter| counter.record(true));
-        // Where no counter would show the event, an entry does.
-        let reports = done.immediate.is_some() || (own.is_none() && self.counter(flags).is_none());
+        let (serial, closed) = (done.user as usize, &self.windows.closed);
+        let revived = closed.get(&serial).and_then(Weak::upgrade);
+        let served = self.windows.served.get(&serial);
+        let own = served.and_then(|it| it.region.counter.get()).or(revived.as_ref());
+        own.filter(|_| done.kind != Kind::RemoteRead).inspect(|counter| counter.record(true));
+        // A program that counts accesses may never read its queue, and a full one would stop the count.
+        let is_counted = own.is_some()
+            || closed.contains_key(&serial)
+            || self.counter(FI_REMOTE_READ).or(self.counter(FI_REMOTE_WRITE)).is_some();
+        let reports = done.immediate.is_some() || (!is_counted && self.rx.reports(self.rx.flags));
         let entry = Entry { flags, len: done.len, ..Entry::default() };
-        self.report(received(entry, &self.peers, done.source, None, done.immediate), reports);
+        let entry = received(entry, self.source(done.source), None, done.immediate);
+        self.report(entry, reports);
     }
 }

@@ -88,3 +88,27 @@ static void check_direction(uint64_t caps, int first_taker)
 
 CASE(a_directed_receive_takes_only_its_source) { check_direction(FI_DIRECTED_RECV, 1); }
 CASE(without_directed_receives_the_source_is_ignored) { check_direction(0, 0); }
+
+CASE(a_peer_that_is_inserted_by_its_service_after_it_spoke_is_a_source)
+{
+	char name[NAME_LEN], text[200];
+	struct fi_info *hints = hints_for(FI_MSG | FI_SOURCE);
+	hints->ep_attr->auth_key = (uint8_t *)strdup("a key that only this test has");
+	hints->ep_attr->auth_key_size = strlen((char *)hints->ep_attr->auth_key);
+	open_node(&a, hints);
+	open_node(&b, hints);
+	POST(fi_inject(a.ep, NULL, 0, meet(&a, &b)));
+	POST(fi_recv(b.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, NULL));
+	IS(take(b.rx).source, FI_ADDR_NOTAVAIL);
+	OK(fi_getname(&a.ep->fid, name, &(size_t){sizeof(name)}));
+	fi_av_straddr(a.av, name, text, &(size_t){sizeof(text)});
+	for (int i = 0; i < 2; i++) {
+		IS(fi_av_insertsvc(b.av, text, NULL, &b.peer, 0, NULL), 1);
+		POST(fi_send(b.ep, NULL, 0, NULL, b.peer, NULL));
+		NEXT(b.tx);
+		POST(fi_inject(a.ep, NULL, 0, a.peer));
+		POST(fi_recv(b.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, NULL));
+		IS(take(b.rx).source, b.peer);
+		OK(fi_av_remove(b.av, &b.peer, 1, 0));
+	}
+}

@@ -104,3 +104,51 @@ CASE(an_object_in_use_does_not_close)
 	for (size_t i = 0; i < COUNT(used); i++)
 		OK(fi_close(used[i]));
 }
+
+/* An enabled endpoint with a queue only for `ways`. */
+static void open_one_way(struct node *node, struct fi_info *hints, uint64_t ways)
+{
+	open_domain(node, hints);
+	OK(fi_endpoint(node->domain, node->info, &node->ep, NULL));
+	OK(fi_ep_bind(node->ep, &node->av->fid, 0));
+	OK(fi_ep_bind(node->ep, &(node->tx = node->rx = open_cq(node))->fid, ways));
+	OK(fi_enable(node->ep));
+}
+
+CASE(a_sender_and_a_receiver_need_one_queue_each)
+{
+	open_one_way(&a, hints_for(FI_MSG | FI_SEND), FI_TRANSMIT);
+	open_one_way(&b, hints_for(FI_MSG | FI_RECV), FI_RECV);
+	POST(fi_recv(b.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, ID(1)));
+	POST(fi_inject(a.ep, NULL, 0, meet(&a, &b)));
+	IS(NEXT(b.rx).op_context, 1);
+	IS(fi_recv(a.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, NULL), -FI_EOPNOTSUPP);
+	IS(fi_inject(b.ep, NULL, 0, meet(&b, &a)), -FI_EOPNOTSUPP);
+}
+
+CASE(an_initiator_serves_no_region_and_a_target_starts_nothing)
+{
+	char words[2] = {0};
+	open_one_way(&a, hints_for(FI_RMA | FI_WRITE), FI_TRANSMIT);
+	open_one_way(&b, hints_for(FI_RMA | FI_REMOTE_WRITE), FI_RECV);
+	expose(&a, &words[0], 1, 1);
+	expose(&b, &words[1], 1, 1);
+	POST(fi_write(a.ep, "a", 1, NULL, meet(&a, &a), 0, 1, NULL));
+	FAILURE(a.tx, FI_EACCES);
+	POST(fi_write(a.ep, "b", 1, NULL, meet(&a, &b), 0, 1, NULL));
+	NEXT(a.tx);
+	UNTIL(words[1] == 'b');
+	IS(words[0], 0);
+	IS(fi_write(b.ep, "c", 1, NULL, meet(&b, &a), 0, 1, NULL), -FI_EOPNOTSUPP);
+}
+
+CASE(a_half_may_name_only_its_direction)
+{
+	struct fi_info *hints = hints_for(FI_TAGGED | FI_SEND | FI_RECV);
+	hints->tx_attr->caps = FI_SEND;
+	hints->rx_attr->caps = FI_RECV;
+	open_pair(hints);
+	POST(fi_trecv(b.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 3, 0, NULL));
+	POST(fi_tinject(a.ep, NULL, 0, a.peer, 3));
+	IS(NEXT(b.rx).tag, 3);
+}

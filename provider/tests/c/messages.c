@@ -230,3 +230,31 @@ CASE(datagrams_arrive_whole_with_their_source)
 	IS(FAILURE(b.rx, FI_ECANCELED).op_context, 3);
 	QUIET(a.tx);
 }
+
+CASE(a_receive_far_behind_a_buffer_of_many_takes_its_message)
+{
+	static char many[1000];
+	struct node silent;
+	open_pair(hints_for(FI_MSG | FI_DIRECTED_RECV | FI_MULTI_RECV));
+	open_node(&silent, a.info);
+	fi_addr_t talker = b.peer, other = meet(&b, &silent);
+	struct fi_msg wanted = {.msg_iov = IOV(many, sizeof(many)), .iov_count = 1, .addr = other};
+	POST(fi_recvmsg(b.ep, &wanted, FI_MULTI_RECV | FI_TRANSMIT_COMPLETE));
+	for (int i = 0; i < 300; i++)
+		POST(fi_recv(b.ep, NULL, 0, NULL, other, NULL));
+	POST(fi_recv(b.ep, NULL, 0, NULL, talker, ID(1)));
+	POST(fi_inject(a.ep, NULL, 0, a.peer));
+	IS(NEXT(b.rx).op_context, 1);
+}
+
+CASE(a_thousand_injected_sends_wait_for_their_matches)
+{
+	open_pair(hints_for(FI_TAGGED));
+	for (size_t i = 0; i < 1000; i++)
+		POST(fi_tsendmsg(a.ep, TAGGED(&i, sizeof(i), 1, 0), FI_INJECT | FI_MATCH_COMPLETE));
+	for (size_t i = 0, got; i < 1000; i++) {
+		POST(fi_trecv(b.ep, &got, sizeof(got), NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
+		NEXT(b.rx);
+		IS(got, i);
+	}
+}

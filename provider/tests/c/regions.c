@@ -134,3 +134,45 @@ CASE(local_buffers_may_be_registered)
 	CLOSE(from);
 	CLOSE(to);
 }
+
+CASE(a_descriptor_may_be_anything)
+{
+	static char got[LONG], other[LONG];
+	char *bytes = pattern(1, LONG);
+	open_pair(hints_for(FI_MSG));
+	struct fid_mr *closed = expose(&a, bytes, LONG, 1);
+	void *descriptors[] = {ID(0xdead), fi_mr_desc(closed), fi_mr_desc(expose(&a, other, LONG, 2))};
+	CLOSE(closed);
+	for (size_t i = 0; i < COUNT(descriptors); i++) {
+		POST(fi_recv(b.ep, memset(got, 0, LONG), LONG, descriptors[i], FI_ADDR_UNSPEC, NULL));
+		POST(fi_send(a.ep, bytes, LONG, descriptors[i], a.peer, NULL));
+		NEXT(a.tx);
+		NEXT(b.rx);
+		OK(memcmp(got, bytes, LONG));
+	}
+}
+
+CASE(a_raw_key_is_mapped_and_used)
+{
+	uint8_t raw[9], theirs = 0;
+	uint64_t base, key;
+	size_t len = 8;
+	open_pair(hints_for(FI_RMA));
+	OK(fi_mr_raw_attr(expose(&b, &theirs, 1, 77), &base, raw + 1, &len, 0));
+	IS(fi_mr_map_raw(a.domain, base, raw + 1, 7, &key, 0), -FI_EINVAL);
+	OK(fi_mr_map_raw(a.domain, base, raw + 1, len, &key, 0));
+	POST(fi_inject_write(a.ep, "x", 1, a.peer, base, key));
+	UNTIL(theirs == 'x');
+	OK(fi_mr_unmap_key(a.domain, key));
+}
+
+CASE(a_region_closes_though_every_receive_is_posted)
+{
+	size_t posted = 0;
+	open_node(&a, hints_for(FI_RMA | FI_MSG));
+	struct fid_mr *mr = expose(&a, &posted, 8, 1);
+	while (!fi_recv(a.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, NULL))
+		posted++;
+	TRUE(posted >= a.info->rx_attr->size);
+	CLOSE(mr);
+}

@@ -60,6 +60,47 @@ CASE(a_fenced_delivery_covers_earlier_operations)
 	QUIET(a.tx);
 }
 
+CASE(a_fenced_delivery_covers_an_earlier_long_message)
+{
+	enum { LEN = 16 * LONG };
+	static char got[LEN];
+	uint64_t theirs = 0;
+	prepare(&a, hints_for(FI_RMA | FI_TAGGED | FI_FENCE), FI_SELECTIVE_COMPLETION);
+	prepare(&b, a.info, 0);
+	enable_pair();
+	expose(&b, &theirs, 8, KEY);
+	for (uint64_t round = 1; round <= 3; round++) {
+		char *bytes = pattern(round, LEN);
+		if (round > 1)
+			POST(fi_trecv(b.ep, got, LEN, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
+		POST(fi_tsendmsg(a.ep, TAGGED(bytes, LEN, 1, 0), 0));
+		POST(fi_writemsg(a.ep, ACCESS(&round, 8, 0, KEY, round), FI_FENCE | FI_DELIVERY_COMPLETE | FI_COMPLETION));
+		if (round == 1) {
+			QUIET(a.tx);
+			IS(theirs, 0);
+			POST(fi_trecv(b.ep, got, LEN, NULL, FI_ADDR_UNSPEC, 1, 0, NULL));
+		}
+		IS(NEXT(a.tx).op_context, round);
+		OK(memcmp(got, bytes, LEN));
+	}
+}
+
+CASE(messages_and_accesses_keep_their_order_and_wait_for_no_match)
+{
+	static char theirs[LONG];
+	char *bytes = pattern(1, LONG);
+	struct fi_info *hints = hints_for(FI_RMA | FI_TAGGED);
+	hints->tx_attr->msg_order = FI_ORDER_SAW | FI_ORDER_SAR | FI_ORDER_WAS | FI_ORDER_RAS;
+	open_pair(hints);
+	expose(&b, theirs, LONG, KEY);
+	POST(fi_trecv(b.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, 2, 0, NULL));
+	POST(fi_tsendmsg(a.ep, TAGGED(bytes, LONG, 1, 0), FI_MORE));
+	POST(fi_writemsg(a.ep, ACCESS(bytes, LONG, 0, KEY, 0), FI_MORE));
+	POST(fi_tsendmsg(a.ep, TAGGED(NULL, 0, 2, 0), 0));
+	IS(NEXT(b.rx).tag, 2);
+	OK(memcmp(theirs, bytes, LONG));
+}
+
 CASE(the_order_that_was_asked_for_holds_without_fences)
 {
 	static char theirs[LONG], got[LONG];

@@ -100,3 +100,36 @@ CASE(a_send_waits_for_a_late_context_and_fails_for_a_missing_one)
 	NEXT(b.rx);
 	IS(NEXT(a.tx).op_context, 1);
 }
+
+CASE(a_lone_context_of_each_kind_opens_and_closes_apart)
+{
+	char theirs = 0;
+	struct fi_info *hints = hints_for(FI_MSG | FI_RMA);
+	struct fid_cq *unused;
+	open_scalable(&a, hints, 1);
+	open_scalable(&b, hints, 1);
+	CLOSE(open_context(&b, FI_TRANSMIT, 0, &unused));
+	struct fid_ep *late = open_context(&b, FI_RECV, 0, &b.rx);
+	struct fid_ep *tx = open_context(&a, FI_TRANSMIT, 0, &a.tx), *rx = open_context(&a, FI_RECV, 0, &a.rx);
+	expose(&b, &theirs, 1, 1);
+	POST(fi_recv(late, NULL, 0, NULL, FI_ADDR_UNSPEC, ID(1)));
+	POST(fi_inject(tx, NULL, 0, meet(&a, &b)));
+	IS(NEXT(b.rx).op_context, 1);
+	POST(fi_inject_write(tx, "x", 1, a.peer, 0, 1));
+	CLOSE(tx);
+	POST(fi_recv(rx, NULL, 0, NULL, FI_ADDR_UNSPEC, NULL));
+	UNTIL(theirs == 'x');
+	CLOSE(rx);
+	CLOSE(a.ep);
+	CLOSE(a.av);
+}
+
+CASE(an_rx_context_inherits_its_endpoints_option)
+{
+	size_t least = 123, got = 0;
+	open_scalable(&a, hints_for(FI_MSG), 2);
+	OK(fi_setopt(&a.ep->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &least, sizeof(least)));
+	struct fid_ep *rx = open_context(&a, FI_RECV, 1, &a.rx);
+	OK(fi_getopt(&rx->fid, FI_OPT_ENDPOINT, FI_OPT_MIN_MULTI_RECV, &got, &(size_t){sizeof(got)}));
+	IS(got, least);
+}

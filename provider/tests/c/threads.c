@@ -113,3 +113,26 @@ CASE(four_threads_share_a_thread_safe_endpoint)
 	expose(&b, &total, sizeof(total), KEY);
 	run_all(use_the_one_endpoint, change_regions_and_addresses);
 }
+
+static void *open_and_close(void *ended)
+{
+	for (int i = 0; i < 10; i++) {
+		struct fid_ep *ep;
+		OK(fi_endpoint(a.domain, a.info, &ep, NULL) || fi_ep_bind(ep, &a.av->fid, 0));
+		OK(fi_ep_bind(ep, &a.tx->fid, FI_TRANSMIT | FI_RECV) || fi_enable(ep));
+		CLOSE(ep);
+	}
+	__atomic_fetch_add((int *)ended, 1, __ATOMIC_RELEASE);
+	return NULL;
+}
+
+CASE(control_calls_are_thread_safe_under_fi_thread_domain)
+{
+	pthread_t threads[3];
+	int ended = 0;
+	open_node(&a, hints_for(FI_MSG));
+	for (size_t i = 0; i < COUNT(threads); i++)
+		OK(pthread_create(&threads[i], NULL, open_and_close, &ended));
+	while (__atomic_load_n(&ended, __ATOMIC_ACQUIRE) < (int)COUNT(threads))
+		IS(fi_cq_read(a.tx, NULL, 0), -FI_EAGAIN);
+}

@@ -111,66 +111,85 @@ CASE(threads_that_wait_on_one_counter_each_wake)
 	CHECK_PROMPT(began);
 }
 
-CASE(counters_count_each_kind_of_operation_and_its_errors)
+CASE(fi_cq_signal_ends_every_blocking_read_and_is_not_slept_through)
 {
-	uint64_t word = 0, old, one = 1;
-	prepare(&a, hints_for(FI_MSG | FI_RMA | FI_ATOMIC | FI_RMA_EVENT), FI_SELECTIVE_COMPLETION);
-	prepare(&b, a.info, FI_SELECTIVE_COMPLETION);
-	struct { struct node *node; uint64_t kind, expected; struct fid_cntr *counter; } all[] = {
-		{&a, FI_SEND, 2, NULL}, {&a, FI_WRITE, 3, NULL}, {&a, FI_READ, 2, NULL},
-		/* The target counts every atomic as a write, where the man page has a fetch as a read. */
-		{&b, FI_RECV, 2, NULL}, {&b, FI_REMOTE_WRITE, 4, NULL}, {&b, FI_REMOTE_READ, 1, NULL},
-	};
-	for (size_t i = 0; i < COUNT(all); i++)
-		OK(fi_ep_bind(all[i].node->ep, &(all[i].counter = open_counter(all[i].node))->fid, all[i].kind));
-	enable_pair();
-	expose(&b, &word, 8, 1);
-	for (int i = 0; i < 2; i++)
-		POST(fi_recv(b.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, NULL));
-	POST(fi_send(a.ep, NULL, 0, NULL, a.peer, NULL));
-	POST(fi_inject(a.ep, NULL, 0, a.peer));
-	POST(fi_write(a.ep, &one, 8, NULL, a.peer, 0, 1, NULL));
-	POST(fi_inject_write(a.ep, &one, 8, a.peer, 0, 1));
-	POST(fi_inject_atomic(a.ep, &one, 1, a.peer, 0, 1, FI_UINT64, FI_SUM));
-	POST(fi_read(a.ep, &(uint64_t){0}, 0, NULL, a.peer, 0, 1, NULL));
-	POST(fi_fetch_atomic(a.ep, &one, 1, NULL, &old, NULL, a.peer, 0, 1, FI_UINT64, FI_SUM, NULL));
-	for (size_t i = 0; i < COUNT(all); i++)
-		OK(fi_cntr_wait(all[i].counter, all[i].expected, PATIENCE_MS));
-	QUIET(a.tx);
-	QUIET(b.rx);
-	for (size_t i = 0; i < COUNT(all); i++)
-		IS(fi_cntr_read(all[i].counter), all[i].expected);
-
-	counter = all[1].counter;
-	POST(fi_write(a.ep, &one, 8, NULL, a.peer, 0, 404, NULL));
-	IS(fi_cntr_wait(counter, 4, PATIENCE_MS), -FI_EAVAIL);
-	TRUE(fi_cntr_read(counter) == 3 && fi_cntr_readerr(counter) == 1);
-	OK(fi_cntr_set(counter, 10) || fi_cntr_add(counter, 2) || fi_cntr_seterr(counter, 0));
-	TRUE(fi_cntr_read(counter) == 12 && fi_cntr_readerr(counter) == 0);
-	IS(fi_cntr_wait(counter, 13, 10), -FI_ETIMEDOUT);
-	IS(fi_close(&counter->fid), -FI_EBUSY);
+	open_shared_pair();
+	pthread_t readers[] = {start(read_in_vain, NULL), start(read_in_vain, NULL)};
+	usleep(10 * MOMENT_MS * 1000);
+	OK(fi_cq_signal(b.rx));
+	OK(pthread_join(readers[0], NULL) || pthread_join(readers[1], NULL));
+	OK(fi_cq_signal(b.rx));
+	IS(fi_trywait(b.fabric, &(struct fid *){&b.rx->fid}, 1), -FI_EAGAIN);
 }
 
-CASE(a_regions_counter_counts_what_changes_that_region)
+static void ignore(int signal) { (void)signal; }
+
+CASE(a_signal_ends_a_blocking_read)
 {
-	uint64_t words[2] = {0}, one = 1, got;
-	struct fid_mr *mr;
-	open_pair(hints_for(FI_RMA | FI_ATOMIC | FI_RMA_EVENT));
-	OK(fi_mr_reg(b.domain, &words[0], 8, REMOTE, 0, 1, FI_RMA_EVENT, &mr, NULL));
-	OK(fi_mr_bind(mr, &(counter = open_counter(&b))->fid, FI_REMOTE_WRITE));
-	OK(fi_mr_enable(mr));
-	expose(&b, &words[1], 8, 2);
-	POST(fi_write(a.ep, &one, 8, NULL, a.peer, 0, 1, NULL));
-	OK(fi_cntr_wait(counter, 1, PATIENCE_MS));
-	IS(words[0], 1);
-	POST(fi_write(a.ep, &one, 8, NULL, a.peer, 0, 2, NULL));
-	POST(fi_read(a.ep, &got, 8, NULL, a.peer, 0, 1, NULL));
-	POST(fi_fetch_atomic(a.ep, &one, 1, NULL, &got, NULL, a.peer, 0, 1, FI_UINT64, FI_SUM, NULL));
-	for (int i = 0; i < 4; i++)
-		NEXT(a.tx);
-	linger();
-	IS(fi_close(&counter->fid), -FI_EBUSY);
+	open_shared_pair();
+	signal(SIGUSR1, ignore);
+	pthread_t reader = start(read_in_vain, NULL);
+	driven_count = 0;
+	UNTIL(!pthread_tryjoin_np(reader, NULL) || (pthread_kill(reader, SIGUSR1), usleep(5000), false));
+}
+
+static bool may_sleep_on(struct fid *handle) { return !fi_trywait(b.fabric, &handle, 1); }
+
+static bool is_readable(struct fid *handle, int timeout_ms)
+{
+	struct pollfd watched = {.events = POLLIN};
+	OK(fi_control(handle, FI_GETWAIT, &watched.fd));
+	return poll(&watched, 1, timeout_ms) == 1;
+}
+
+CASE(an_endpoints_two_queues_are_slept_on_together)
+{
+	open_shared_pair();
+	driven_count = 0;
+	UNTIL(may_sleep_on(&b.tx->fid) && may_sleep_on(&b.rx->fid) && !is_readable(&b.tx->fid, MOMENT_MS) &&
+	      !is_readable(&b.rx->fid, 0));
+	/* Whatever takes the endpoint out of its sleep wakes both, though one goes back to it at once. */
+	POST(fi_recv(b.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, NULL));
+	UNTIL(may_sleep_on(&b.tx->fid));
+	TRUE(is_readable(&b.rx->fid, 0));
+}
+
+CASE(trywait_does_not_sleep_on_a_count_that_was_not_read)
+{
+	prepare(&a, hints_for(FI_MSG), 0);
+	prepare(&b, a.info, FI_SELECTIVE_COMPLETION);
+	OK(fi_ep_bind(b.ep, &(counter = open_counter(&b))->fid, FI_RECV));
+	enable_pair();
+	POST(fi_recv(b.ep, NULL, 0, NULL, FI_ADDR_UNSPEC, NULL));
+	IS(fi_cntr_read(counter), 0);
+	POST(fi_sendmsg(a.ep, &(struct fi_msg){.addr = a.peer}, FI_MATCH_COMPLETE));
+	NEXT(a.tx);
+	IS(fi_cntr_readerr(counter), 0);
+	TRUE(!may_sleep_on(&counter->fid));
+	IS(fi_cntr_read(counter), 1);
+	UNTIL(may_sleep_on(&counter->fid));
+}
+
+CASE(a_sleeper_hears_of_an_endpoint_that_is_bound_or_enabled)
+{
+	open_domain(&b, hints_for(FI_MSG));
+	b.rx = open_cq(&b);
+	TRUE(may_sleep_on(&b.rx->fid) && !is_readable(&b.rx->fid, 0));
+	OK(fi_endpoint(b.domain, b.info, &b.ep, NULL) || fi_ep_bind(b.ep, &b.av->fid, 0));
+	OK(fi_ep_bind(b.ep, &b.rx->fid, FI_TRANSMIT | FI_RECV));
+	TRUE(is_readable(&b.rx->fid, 0));
+	TRUE(may_sleep_on(&b.rx->fid) && !is_readable(&b.rx->fid, 0));
+	OK(fi_enable(b.ep));
+	TRUE(is_readable(&b.rx->fid, 0));
+}
+
+CASE(a_region_closes_though_its_peer_has_called_trywait)
+{
+	uint64_t word = 0, one = 1;
+	open_pair(hints_for(FI_RMA));
+	struct fid_mr *mr = expose(&a, &word, 8, 1);
+	POST(fi_write(b.ep, &one, 8, NULL, b.peer, 0, 1, NULL));
+	NEXT(b.tx);
+	UNTIL(may_sleep_on(&b.tx->fid));
 	CLOSE(mr);
-	IS(fi_cntr_read(counter), 2);
-	CLOSE(counter);
 }
