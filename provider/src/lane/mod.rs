@@ -173,7 +173,7 @@ pub struct State {
 
 pub struct Lane {
     state: Gate<State>,
-    /// How often its owner has polled, and what the janitor last saw of that.
+    /// How often its owner has started or ended a poll, and what the janitor last saw of that.
     polls: AtomicU32,
     seen: AtomicU32,
 }
@@ -221,14 +221,16 @@ impl Lane {
 
     #[inline]
     pub fn progress(&self) {
-        self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
+        let polls = self.polls.load(Relaxed) | 1;
+        self.polls.store(polls, Relaxed);
         self.enter().progress();
+        self.polls.store(polls.wrapping_add(1), Relaxed);
     }
 
-    /// Whether its owner has not polled since the last call.
+    /// Whether its owner has not polled since the last call, and is not in one long poll.
     pub fn is_neglected(&self) -> bool {
         let polls = self.polls.load(Relaxed);
-        self.seen.swap(polls, Relaxed) == polls
+        self.seen.swap(polls, Relaxed) == polls && polls.is_multiple_of(2)
     }
 
     /// Runs a call that posts. A caller that is told to try again need not read a queue first.
