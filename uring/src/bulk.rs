@@ -11,9 +11,22 @@ use weftline_transport::{Outcome, Segment, Work};
 /// The most transfers that one system call moves.
 const MAX_PIECES: usize = 32;
 
-/// The most bytes that one system call moves. Long calls have more bandwidth, and keep the thread longer.
-pub(crate) fn stride(yields: bool) -> usize {
-    if yields { 60 << 10 } else { 1 << 20 }
+/// How bulk data moves in one poll.
+#[derive(Clone, Copy)]
+pub(crate) struct Step {
+    /// The most bytes in one system call. Long calls have more bandwidth, and keep the thread longer.
+    pub(crate) len: usize,
+    /// How many polls in a row try a full or empty socket again before it is left to the ring.
+    /// A request there costs the other end a wake-up for each batch of packets.
+    retries: u8,
+}
+
+impl Step {
+    /// `alone` says that no other link has work to do.
+    pub(crate) fn new(yields: bool, alone: bool) -> Self {
+        let len = if yields { 60 << 10 } else { 1 << 20 };
+        Self { len, retries: if alone && !yields { u8::MAX } else { 0 } }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,6 +44,8 @@ pub(crate) struct Transfers {
     pub(crate) total: u64,
     /// The ring will say when the socket is ready; until then there is no point in trying.
     pub(crate) watched: bool,
+    /// The calls in vain since bytes last moved.
+    retries: u8,
 }
 
 impl Transfers {
@@ -43,6 +58,12 @@ impl Transfers {
 
     pub(crate) fn can_move(&self) -> bool {
         !self.watched && self.finished < self.queue.len()
+    }
+
+    /// Notes a call in vain. Returns whether the next poll should make another.
+    pub(crate) fn should_retry(&mut self, step: Step) -> bool {
+        self.retries = self.retries.saturating_add(1);
+        self.retries < step.retries
     }
 
     /// Makes one non-blocking call.
@@ -79,7 +100,7 @@ impl Transfers {
             Ok(moved) => moved,
             Err(_) => return Err(io::Error::last_os_error()),
         };
-        self.total += moved as u64;
+        (self.total, self.retries) = (self.total + moved as u64, 0);
         while moved > 0 {
             let segment = &mut self.queue[self.finished].0;
             let step = segment.len.min(moved);

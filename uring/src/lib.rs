@@ -16,6 +16,7 @@ mod link;
 mod outbox;
 mod ring;
 mod sentry;
+mod socket;
 mod tcp;
 mod udp;
 mod uring;

@@ -10,9 +10,10 @@ use std::os::fd::AsRawFd;
 use socket2::Socket;
 use weftline_transport::{Flow, Gauge, Inbox, LinkId, Outcome, Sink};
 
-use crate::bulk::{Direction, Transfers};
+use crate::bulk::{Direction, Step, Transfers};
 use crate::outbox::{Chunks, Outbox};
 use crate::ring::{Requests, Ring};
+use crate::socket::{retransmissions, tune_for_bulk, unacknowledged};
 
 const RECEIVE: u64 = 0;
 const WRITABLE: u64 = 1;
@@ -22,23 +23,6 @@ const PULLABLE: u64 = 3;
 /// The link that a request's name belongs to.
 pub(crate) fn owner(name: u64) -> LinkId {
     (name >> 2) as LinkId
-}
-
-/// The bytes that a socket has been given and the peer's kernel has not acknowledged.
-fn unacknowledged(socket: &Socket) -> u64 {
-    let mut bytes: libc::c_int = 0;
-    // SAFETY: this request writes one int.
-    unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
-    bytes.try_into().unwrap_or(0)
-}
-
-fn retransmissions(socket: &Socket) -> u64 {
-    // SAFETY: it is all integers.
-    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
-    let (start, mut len) = ((&raw mut info).cast(), size_of_val(&info) as libc::socklen_t);
-    // SAFETY: the kernel writes at most `len` bytes.
-    unsafe { libc::getsockopt(socket.as_raw_fd(), libc::SOL_TCP, libc::TCP_INFO, start, &mut len) };
-    info.tcpi_total_retrans.into()
 }
 
 pub(crate) struct Link {
@@ -106,7 +90,7 @@ impl Link {
     }
 
     pub(crate) fn set_bulk(&mut self, socket: Socket) {
-        self.bulk.get_or_insert(socket);
+        tune_for_bulk(self.bulk.get_or_insert(socket));
     }
 
     #[cold]
@@ -141,7 +125,7 @@ impl Link {
         }
     }
 
-    pub(crate) fn move_bulk(&mut self, direction: Direction, stride: usize, ring: &mut Requests) {
+    pub(crate) fn move_bulk(&mut self, direction: Direction, step: Step, ring: &mut Requests) {
         let (transfers, events, request) = match direction {
             Direction::Out => (&mut self.pushes, libc::POLLOUT, PUSHABLE),
             Direction::In => (&mut self.pulls, libc::POLLIN, PULLABLE),
@@ -150,12 +134,14 @@ impl Link {
             return;
         }
         let Some(socket) = self.bulk.as_ref().map(Socket::as_raw_fd) else { return };
-        match transfers.advance(socket, direction, stride) {
+        match transfers.advance(socket, direction, step.len) {
             Ok(()) => {}
             Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
             Err(error) if error.kind() == io::ErrorKind::WouldBlock && self.ending.is_none() => {
-                transfers.watched = true;
-                ring.watch(socket, events, self.name(request));
+                if !transfers.should_retry(step) {
+                    transfers.watched = true;
+                    ring.watch(socket, events, self.name(request));
+                }
             }
             Err(error) => {
                 self.bulk_spent |= direction == Direction::In;
@@ -227,12 +213,12 @@ impl Link {
         &mut self,
         ring: &mut Requests,
         chunks: &mut Chunks,
-        stride: usize,
+        step: Step,
         sink: &mut impl Sink,
     ) -> bool {
         self.send_frames(ring, chunks);
-        self.move_bulk(Direction::In, stride, ring);
-        self.move_bulk(Direction::Out, stride, ring);
+        self.move_bulk(Direction::In, step, ring);
+        self.move_bulk(Direction::Out, step, ring);
         for token in self.pulls.take_finished().chain(self.pushes.take_finished()) {
             sink.finished(token, Outcome::Done);
         }

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use weftline_transport::{Action, Flow, LinkId, Reach, Sink, Sleep, Transport, Work};
 
-use crate::bulk::{self, Direction};
+use crate::bulk::{Direction, Step};
 use crate::link::{self, Link};
 use crate::outbox::Chunks;
 use crate::ring::{Event, Ring};
@@ -38,7 +38,7 @@ pub struct Tcp {
     count: usize,
     chunks: Chunks,
     latest: Latest,
-    stride: usize,
+    step: Step,
     /// The links with sockets that are new since it was last armed. `None` means all of them.
     fresh: Option<Vec<LinkId>>,
 }
@@ -55,7 +55,7 @@ impl Tcp {
             count: 0,
             chunks: Chunks::new(),
             latest: Latest::default(),
-            stride: bulk::stride(false),
+            step: Step::new(false, true),
             fresh: None,
         })
     }
@@ -100,11 +100,11 @@ impl Tcp {
     }
 
     fn work(&mut self, sink: &mut impl Sink) {
-        self.stride = bulk::stride(sink.should_yield());
+        self.step = Step::new(sink.should_yield(), self.busy.len() == 1);
         self.busy.retain(|&id| {
             let slot = &mut self.links[id as usize];
             let link = slot.as_mut().expect("a listed link exists");
-            link.listed = link.work(&mut self.ring.requests, &mut self.chunks, self.stride, sink)
+            link.listed = link.work(&mut self.ring.requests, &mut self.chunks, self.step, sink)
                 && !link.is_over();
             let listed = link.listed;
             if let Some(link) = slot.take_if(|link| link.is_over()) {
@@ -179,7 +179,7 @@ impl Transport for Tcp {
     fn submit(&mut self, link: LinkId) {
         if let Some(Some(link)) = self.links.get_mut(link as usize) {
             link.send_frames(&mut self.ring.requests, &mut self.chunks);
-            link.move_bulk(Direction::Out, self.stride, &mut self.ring.requests);
+            link.move_bulk(Direction::Out, self.step, &mut self.ring.requests);
         }
     }
 

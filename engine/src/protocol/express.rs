@@ -200,7 +200,8 @@ impl Protocol {
         let Lined { request, user, buffer, .. } = self.line.pop().expect("it was just seen");
         let done = Completion::new(request, user, Kind::Recv, Ok(()));
         self.rx.push(Completion { len, source: Some(source), tag, buffer: Some(buffer), ..done });
-        (self.active, self.yielding) = (true, u8::MAX);
+        self.active = true;
+        self.pace.note_short_frame();
         if ack | is_low {
             self.after_message(id, ack, is_low);
         }

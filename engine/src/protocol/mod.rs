@@ -25,6 +25,7 @@ mod matching;
 mod notify;
 mod operation;
 mod outgoing;
+mod pace;
 mod plan;
 mod queue;
 mod receive;
@@ -94,8 +95,7 @@ pub(crate) struct Protocol {
     active: bool,
     /// Whether this poll has found something that should be answered before it returns.
     urgent: bool,
-    /// For how many more steps bulk transfers yield, since short traffic has been arriving.
-    yielding: u8,
+    pace: pace::Pace,
     /// The level of operations that name none.
     pub(crate) level: Level,
     /// Whether its user may sleep while waiting for a window's counter.
@@ -163,7 +163,7 @@ impl Protocol {
             disconnects: Vec::new(),
             active: false,
             urgent: false,
-            yielding: 0,
+            pace: pace::Pace::default(),
             level: settings.level,
             sleeps: settings.waiting != crate::Waiting::Spin,
             links: Slab::default(),
@@ -362,8 +362,7 @@ impl Protocol {
     /// A step of bulk data is about to be taken, so this poll is not an idle one.
     pub(crate) fn should_yield(&mut self) -> bool {
         self.active = true;
-        self.yielding = self.yielding.saturating_sub(1);
-        self.yielding > 0
+        self.pace.step(self.round)
     }
 
     #[inline(always)]
@@ -384,7 +383,7 @@ impl Protocol {
         | Frame::ReadData { .. }
         | Frame::Read { len: ..=SHORT, .. } = frame
         {
-            self.yielding = u8::MAX;
+            self.pace.note_short_frame();
         }
         match frame {
             Frame::Message { header, receipt, .. } => {

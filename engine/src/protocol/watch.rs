@@ -123,7 +123,7 @@ impl Protocol {
     fn on_tick(&mut self, wires: &mut Wires, now_ms: u64) {
         if !self.active {
             self.watch.bonus = self.watch.bonus.wrapping_add(IDLE_POLL);
-            self.yielding = 0;
+            self.pace = Default::default();
         }
         self.desk.polls.store(self.round.wrapping_add(self.watch.bonus), Relaxed);
         self.desk.unmatched.store(self.held.len(), Relaxed);

@@ -289,8 +289,8 @@ fn a_peer_that_seldom_polls_may_take_a_long_message_in_short_steps(fabric: Fabri
     let mut buffer = pair.a.buffer(MIB).unwrap();
     buffer.copy_from_slice(&pattern(1, MIB));
     let receive = pair.recv(Tag(1), MIB);
-    // The short message makes the long one yield.
-    pair.a.inject(pair.to_b, b"short").post().unwrap();
+    // The short messages make the long one yield.
+    (0..2).for_each(|_| pair.a.inject(pair.to_b, b"short").post().unwrap());
     let send = pair.send(Tag(1), buffer);
     for _ in 0..10 {
         pair.a.doze_for(fabric.short_timeout() * 3 / 10);
