@@ -52,6 +52,11 @@ impl Errno {
         }
     }
 
+    /// Whether a sound program meets it in the usual course of things, and its entry says all there is to say.
+    pub fn is_routine(self) -> bool {
+        [Self::NO_MESSAGE, Self::CANCELLED, Self::TRUNCATED].contains(&self)
+    }
+
     /// Logs the cause, and fails.
     #[cold]
     pub fn because<T>(self, cause: impl Display) -> Outcome<T> {

@@ -58,6 +58,7 @@ cases! {
         each_format_writes_its_own_fields_and_no_more,
         a_truncated_receive_says_how_much_was_lost,
         a_cancelled_receive_ends_once_and_takes_nothing,
+        a_routine_error_is_read_into_an_entry_that_was_not_initialised,
         what_waits_on_a_dead_peer_fails,
         a_read_of_no_entries_makes_progress_though_some_are_waiting,
     ],

@@ -140,6 +140,8 @@ unsafe fn read_error(cq: &Cq, to: *mut fi_cq_err_entry) -> Outcome<usize> {
     let mut text = cq.last_text.borrow_mut();
     *text = CString::new(failure.text).unwrap_or_default();
     let err_data_size = match room > 0 && !err_data.is_null() {
+        // Programs read these into entries that they have not initialised, as `fi_rdm_tagged_peek` does.
+        true if failure.errno.is_routine() => 0,
         // SAFETY: the application has given that room.
         true => unsafe { fill_text(err_data.cast(), room, text.as_bytes()) },
         false => {
@@ -169,7 +171,7 @@ unsafe fn read_error(cq: &Cq, to: *mut fi_cq_err_entry) -> Outcome<usize> {
     Ok(1)
 }
 
-/// The `err_data` of an error is the engine's sentence about it.
+/// The `err_data` of an error is the engine's sentence about it. A routine error has none.
 pub unsafe extern "C" fn describe<Q>(
     _: *mut Q,
     errno: c_int,
@@ -179,7 +181,8 @@ pub unsafe extern "C" fn describe<Q>(
 ) -> *const c_char {
     // SAFETY: the contract, and `fi_strerror` gives a static string.
     unsafe {
-        let has_text = data.cast::<u8>().as_ref().is_some_and(|&first| first != 0);
+        let has_text = !Errno(errno).is_routine()
+            && data.cast::<u8>().as_ref().is_some_and(|&first| first != 0);
         let text = if has_text { data.cast() } else { fi_strerror(errno) };
         let copied: isize = guard(|| Ok(fill_text(to, room, CStr::from_ptr(text).to_bytes())));
         if copied > 0 { to } else { text }

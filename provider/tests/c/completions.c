@@ -107,19 +107,13 @@ CASE(a_truncated_receive_says_how_much_was_lost)
 	open_pair(hints_for(FI_TAGGED));
 	IS(fi_cq_readerr(b.rx, &(struct fi_cq_err_entry){0}, 0), -FI_EAGAIN);
 	for (size_t len = 100; len <= LONG; len += LONG - 100) {
-		char *sent = pattern(len, len), *got = calloc(1, len), data[200], text[8];
-		struct fi_cq_err_entry error = {.err_data = data, .err_data_size = sizeof(data)};
+		char *sent = pattern(len, len), *got = calloc(1, len);
 		POST(fi_trecv(b.ep, got, 60, NULL, FI_ADDR_UNSPEC, 0, ~0ULL, ID(1)));
 		POST(fi_tsend(a.ep, sent, len, NULL, a.peer, 7, NULL));
-		UNTIL(fi_cq_read(b.rx, NULL, 0) == -FI_EAVAIL);
-		IS(fi_cq_readerr(b.rx, &error, 0), 1);
-		TRUE(error.err == FI_ETRUNC && error.op_context == ID(1) && error.tag == 7);
+		struct fi_cq_err_entry error = FAILURE(b.rx, FI_ETRUNC);
+		TRUE(error.op_context == ID(1) && error.tag == 7);
 		TRUE(error.len == 60 && error.olen == len - 60 && error.flags == (FI_TAGGED | FI_RECV));
 		OK(memcmp(got, sent, 60) || got[60]);
-		TRUE(error.err_data == data && error.err_data_size <= sizeof(data));
-		TRUE(strstr(fi_cq_strerror(b.rx, error.prov_errno, data, NULL, 0), "60"));
-		fi_cq_strerror(b.rx, error.prov_errno, data, text, sizeof(text));
-		IS(strlen(text), sizeof(text) - 1);
 		NEXT(a.tx);
 	}
 }
@@ -137,6 +131,30 @@ CASE(a_cancelled_receive_ends_once_and_takes_nothing)
 	TRUE(!got[0] && got[1] == 'x');
 	OK(fi_cancel(&b.ep->fid, ID(1)) || fi_cancel(&b.ep->fid, ID(2)));
 	QUIET(b.rx);
+}
+
+static void read_into_garbage(int code)
+{
+	struct fi_cq_err_entry error;
+	memset(&error, 0x55, sizeof(error));
+	UNTIL(fi_cq_read(b.rx, NULL, 0) == -FI_EAVAIL);
+	IS(fi_cq_readerr(b.rx, &error, 0), 1);
+	TRUE(error.err == code && error.err_data_size == 0);
+	OK(strcmp(fi_cq_strerror(b.rx, error.prov_errno, error.err_data, NULL, 0), fi_strerror(code)));
+}
+
+CASE(a_routine_error_is_read_into_an_entry_that_was_not_initialised)
+{
+	char got;
+	open_pair(hints_for(FI_TAGGED));
+	POST(fi_trecvmsg(b.ep, TAGGED(NULL, 0, 1, 1), FI_PEEK));
+	read_into_garbage(FI_ENOMSG);
+	POST(fi_trecv(b.ep, &got, 1, NULL, FI_ADDR_UNSPEC, 1, 0, ID(2)));
+	OK(fi_cancel(&b.ep->fid, ID(2)));
+	read_into_garbage(FI_ECANCELED);
+	POST(fi_trecv(b.ep, &got, 1, NULL, FI_ADDR_UNSPEC, 1, 0, ID(3)));
+	POST(fi_tinject(a.ep, "xy", 2, a.peer, 1));
+	read_into_garbage(FI_ETRUNC);
 }
 
 CASE(what_waits_on_a_dead_peer_fails)
@@ -165,7 +183,16 @@ CASE(what_waits_on_a_dead_peer_fails)
 	struct fi_cq_err_entry error = FAILURE(a.tx, FI_ECONNABORTED);
 	IS(error.op_context, 1);
 	TRUE(strstr(fi_cq_strerror(a.tx, error.prov_errno, error.err_data, NULL, 0), "127.0.0.1"));
-	IS(FAILURE(a.rx, FI_ECONNRESET).op_context, 3);
+
+	char data[300], text[8];
+	error = (struct fi_cq_err_entry){.err_data = data, .err_data_size = sizeof(data)};
+	UNTIL(fi_cq_read(a.rx, NULL, 0) == -FI_EAVAIL);
+	IS(fi_cq_readerr(a.rx, &error, 0), 1);
+	TRUE(error.err == FI_ECONNRESET && error.op_context == ID(3));
+	TRUE(error.err_data == data && error.err_data_size <= sizeof(data));
+	TRUE(strstr(fi_cq_strerror(a.rx, error.prov_errno, data, NULL, 0), "127.0.0.1"));
+	fi_cq_strerror(a.rx, error.prov_errno, data, text, sizeof(text));
+	IS(strlen(text), sizeof(text) - 1);
 	IS(fi_tsend(a.ep, "x", 1, NULL, a.peer, 1, NULL), -FI_EHOSTUNREACH);
 }
 
